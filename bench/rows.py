@@ -1,0 +1,83 @@
+"""The rows of the comparison: who is measured on what, and the ratios that gpunn aims for."""
+
+from dataclasses import dataclass
+
+from bench.workloads import WORKLOADS
+
+PEERS = ("sklearn", "torch-eager", "torch-compile", "torch-graph", "jax")
+BEST_PEER, BEST_GPUNN = "best peer", "best gpunn"
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    unit: str
+    workloads: tuple[str, ...]
+    cpu: tuple[str, ...]  # the contenders on each device
+    cuda: tuple[str, ...] = ()
+    rounds: int = 3
+    fresh: bool = False  # a new process for every sample
+    needs_data: bool = False
+
+
+_ENGINES = ("gpunn-compiled", "gpunn-eager")
+_CPU_PEERS = ("sklearn", "torch-eager", "torch-compile", "jax")
+_GPU = ("gpunn-fused", "gpunn-graph", "gpunn-eager", "torch-eager", "torch-compile", "torch-graph", "jax")
+_PLAIN = ("gpunn-auto", "sklearn", "torch-eager", "jax")
+_PLAIN_GPU = ("gpunn-auto", "torch-eager", "jax")
+_PAIR = ("gpunn-auto", "sklearn")
+
+ROWS = {
+    row.name: row
+    for row in (
+        Row("train", "rows/s", tuple(WORKLOADS), (*_ENGINES, *_CPU_PEERS, "limit"), (*_GPU, "limit")),
+        Row("predict-one", "µs", ("tabular",), _PLAIN, _PLAIN_GPU),
+        Row("predict-bulk", "rows/s", ("tabular",), _PLAIN, _PLAIN_GPU),
+        Row("cold", "s", ("tiny",), _PLAIN, _PLAIN_GPU, fresh=True),
+        Row("memory", "MB over data", ("mnist",), (*_ENGINES, *_PLAIN[1:]), rounds=1, fresh=True),
+        Row("scaling", "x time for 10x rows", ("tabular",), _ENGINES, ("gpunn-auto",)),
+        Row("late", "x early epochs' time", ("mnist",), _ENGINES, rounds=2),
+        Row("sparse", "rows/s", ("sofia",), _PAIR, needs_data=True),
+        Row("grid", "s", ("tabular",), ("gpunn-jobs2", "gpunn-jobs1")),
+        Row("search", "s", ("letter",), _PAIR, _PAIR, rounds=2, needs_data=True),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Goal:
+    """`subject` at least `bound` times as fast as `rival`; with no rival, its own value at most `bound`."""
+
+    row: str
+    workload: str
+    subject: str
+    rival: str | None
+    bound: float
+
+
+def _training(subject: str, rival: str, **bounds: float) -> list[Goal]:
+    return [Goal("train", name.replace("_", "-"), subject, rival, bound) for name, bound in bounds.items()]
+
+
+GOALS = {
+    "cpu": [
+        *_training("gpunn-compiled", "jax", tiny=3.0, tabular=1.6, mnist=1.25, wide=1.0, many=2.0),
+        *_training("gpunn-eager", "sklearn", tiny=8.0, tabular=3.2, mnist=2.2, wide=1.35),
+        *_training("gpunn-compiled", "sklearn", many=20.0),
+        Goal("predict-one", "tabular", "gpunn-auto", "sklearn", 3.0),
+        Goal("predict-bulk", "tabular", "gpunn-auto", "sklearn", 1.5),
+        Goal("cold", "tiny", "gpunn-auto", "sklearn", 1 / 1.25),
+        *(Goal("memory", "mnist", engine, None, 250.0) for engine in _ENGINES),
+        *(Goal("scaling", "tabular", engine, None, 11.0) for engine in _ENGINES),
+        *(Goal("late", "mnist", engine, None, 1.1) for engine in _ENGINES),
+        Goal("sparse", "sofia", "gpunn-auto", "sklearn", 3.0),
+        Goal("grid", "tabular", "gpunn-jobs2", "gpunn-jobs1", 1.0),
+        Goal("search", "letter", "gpunn-auto", "sklearn", 5.0),
+    ],
+    "cuda": [
+        *_training(BEST_GPUNN, BEST_PEER, tiny=5.0, tabular=2.0, mnist=1.5, many=5.0, many_1024=5.0),
+        *_training(BEST_GPUNN, BEST_PEER, wide=1.0, wide_tf32=1.0, wide_bfloat16=1.0),
+        *_training(BEST_GPUNN, "limit", wide=0.8, wide_tf32=0.8, wide_bfloat16=0.8),
+        Goal("scaling", "tabular", "gpunn-auto", None, 11.0),
+    ],
+}

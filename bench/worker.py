@@ -1,0 +1,46 @@
+"""One contender's process: answers once on starting, then once for each line that it reads."""
+
+import json
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from bench.contenders import Missing, NotApplicable
+from bench.trials import TRIALS, Job
+
+PEERS = ("sklearn", "torch", "jax", "jaxlib")
+AT_MAX_ITER = "Stochastic Optimizer"  # how scikit-learn's warning starts; every fit here runs to max_iter
+
+
+def replies(job: Job) -> Iterator[dict[str, Any]]:
+    try:
+        for sample in TRIALS[job.row](job):
+            yield {"status": "ok"} | (asdict(sample) if sample else {})
+    except Missing as error:
+        yield {"status": "missing", "note": str(error)}
+    except NotApplicable as error:
+        yield {"status": "not applicable", "note": str(error)}
+    except Exception as error:  # one contender's failure must not cost the others their turn
+        if isinstance(error, ModuleNotFoundError) and error.name in PEERS:
+            yield {"status": "missing", "note": f"{error.name} is not installed"}
+        else:
+            traceback.print_exc()
+            yield {"status": "failed", "note": f"{type(error).__name__}: {error}"}
+
+
+def main() -> None:
+    channel = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a library prints stays out of the replies
+    warnings.filterwarnings("ignore", message=f"{AT_MAX_ITER}|.*max_iter")
+    for reply in replies(Job(**json.loads(sys.argv[1]))):
+        print(json.dumps(reply), file=channel, flush=True)
+        if not sys.stdin.readline():
+            break
+
+
+if __name__ == "__main__":
+    main()
