@@ -1,0 +1,109 @@
+"""What `Network` and the estimators share: saving, and the options that belong to one run of `fit`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from gpunn import checks, files
+from gpunn.files import PathLike
+from gpunn.state import State
+from gpunn.training.job import Job
+from gpunn.training.loop import Oversight
+from gpunn.training.placement import Placement
+from gpunn.training.ranks import Ranks
+from gpunn.training.rows import Rows, fingerprint
+
+
+class Saveable:
+    _checkpoint: tuple[str, float] | None = None  # the file that it was loaded from, and its interval
+
+    def _encode(self, optimizer: bool) -> dict[str, Any]:
+        """The fitted model as JSON values and arrays; `_decode` is the inverse."""
+        raise NotImplementedError
+
+    def save(self, path: PathLike, optimizer: bool = True) -> None:
+        """Write one safetensors file, atomically. `optimizer=False` keeps only what prediction needs."""
+        files.write(path, self._encode(optimizer))
+
+    @contextlib.contextmanager
+    def _fitting(self, comm: Any = None) -> Iterator[Ranks]:
+        """A fit builds new state and never changes the old, so a failure has only to put that back."""
+        before, ranks = dict(vars(self)), Ranks(comm)
+        try:
+            with ranks.failing_together():
+                yield ranks
+        except BaseException as error:
+            if not getattr(error, "keeps_model", False):
+                vars(self).clear()
+                vars(self).update(before)
+            raise
+
+    def _oversight(
+        self,
+        ranks: Ranks,
+        publish: Callable[[], None],
+        callback: Callable[[], object] | None,
+        checkpoint: PathLike | None,
+        checkpoint_interval: float,
+    ) -> Oversight:
+        """`publish` shows the fit's present state on the model."""
+        interval = checks.number("checkpoint_interval", checkpoint_interval)
+        if checkpoint is None:
+            return Oversight(callback, ranks=ranks)
+        if not ranks.rank:
+            files.check_writable("checkpoint", checkpoint)
+        path = os.path.abspath(checkpoint)
+
+        def save() -> None:
+            publish()
+            files.write(path, self._encode(True) | {"checkpoint_interval": interval})
+
+        return Oversight(callback, save, interval, ranks)
+
+    def _resumed_checkpoint(
+        self, path: PathLike | None, interval: float | None
+    ) -> tuple[PathLike | None, float]:
+        own_path, own_interval = self._checkpoint or (None, 60.0)
+        return own_path if path is None else path, own_interval if interval is None else interval
+
+
+def check_callback(callback: object) -> None:
+    if callback is not None and not callable(callback):
+        raise ValueError(f"callback={callback!r} cannot be called. Give a function that takes the model.")
+
+
+@contextlib.contextmanager
+def keeping_model_on_interrupt(jobs: Sequence[Job], publish: Callable[[], None]) -> Iterator[None]:
+    """Around training: Ctrl-C keeps what has been learned, unless that has diverged."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        if not any(job.error for job in jobs):
+            publish()
+            interrupt.keeps_model = True  # type: ignore[attr-defined]
+        raise
+
+
+def resumed_job(
+    state: State, placement: Placement, rows: Rows, validation: Rows | None, ranks: Ranks, digest: str = ""
+) -> Job:
+    """The job that a checkpoint's state was taken from, if this is the data that it had."""
+    if state.run is None or not state.run.fingerprint:
+        raise ValueError("This model holds no run to resume. Load the file that fit(checkpoint=...) wrote.")
+    runs = [state.run, *state.run.other_ranks]
+    if len(runs) != ranks.size:
+        raise ValueError(
+            f"The checkpoint was made by {len(runs)} processes, not {ranks.size}. Resume with as many."
+        )
+    state = state.copy()
+    state.run = copy.copy(runs[ranks.rank])
+    if state.run.fingerprint != (digest or fingerprint(rows, validation)):
+        raise ValueError(
+            "The data differs from what the checkpoint was trained on. Pass the same X, y, weights and "
+            "validation data, in the same order; to train on other data, use fit."
+        )
+    return Job(state, placement, rows, validation)

@@ -1,0 +1,325 @@
+"""`Network`: a multilayer perceptron exactly as docs/mathematics.md states it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpunn import checks
+from gpunn.activations import activation_names
+from gpunn.architecture import Architecture, Array, Layout
+from gpunn.backend.arrays import to_host
+from gpunn.backend.device import weight_type
+from gpunn.backend.ops import Dataset
+from gpunn.files import PathLike
+from gpunn.losses import LOSSES, loss_parameter
+from gpunn.model import Saveable, check_callback, keeping_model_on_interrupt, resumed_job
+from gpunn.optimizers import SGD, Adam, Optimizer
+from gpunn.state import FORMAT_VERSION, History, Progress, State, check_version
+from gpunn.training import inspection, randomness, reading
+from gpunn.training.inference import Predictor
+from gpunn.training.job import Job, Recipe, begin_run
+from gpunn.training.loop import train
+from gpunn.training.placement import Placement, settle_here
+from gpunn.training.ranks import Ranks
+from gpunn.training.rows import Rows
+
+
+def flatten_theta(theta: Any, dtype: np.dtype[Any]) -> tuple[tuple[int, ...], Array]:
+    """The layers' sizes and the flat parameters, from matrices that are checked to chain."""
+    if not isinstance(theta, list | tuple) or not theta:
+        raise ValueError(f"theta={theta!r} is not a list of matrices. Give [Θ1, Θ2, …], even for one layer.")
+    matrices = [to_host(reading.as_numbers(f"theta[{i}]", matrix)) for i, matrix in enumerate(theta)]
+    for i, matrix in enumerate(matrices):
+        if matrix.ndim != 2 or matrix.shape[0] < 1 or matrix.shape[1] < 2:
+            raise ValueError(
+                f"theta[{i}] has shape {matrix.shape}. Give (units, 1 + inputs), biases in column 0."
+            )
+        if i and matrix.shape[1] != 1 + (units := len(matrices[i - 1])):
+            raise ValueError(
+                f"theta[{i}] has shape {matrix.shape}, which does not chain with theta[{i - 1}]'s {units} units. "
+                f"Give it {1 + units} columns: the bias, then one for each of those units."
+            )
+        reading.check_finite(f"theta[{i}]", matrix, dtype)
+    sizes = (matrices[0].shape[1] - 1, *map(len, matrices))
+    return sizes, np.concatenate([matrix.T.ravel() for matrix in matrices], dtype=dtype)
+
+
+class Network(Saveable):
+    """A multilayer perceptron with `layer_sizes` units: the inputs first, the outputs last.
+
+    `activation` and `dropout` are one value for all hidden layers, or one each. The loss fixes the
+    output's activation. `quantile` and `huber_delta` belong to the losses of those names.
+
+    >>> net = Network([2, 8, 1], activation="tanh", loss="binary_cross_entropy", random_state=0)
+    >>> X = [[0, 0], [1, 0], [0, 1], [1, 1]]
+    >>> history = net.fit(X, [0, 1, 1, 0], epochs=100, optimizer=Adam(0.1))
+    >>> net.predict(X).round().ravel().tolist()
+    [0.0, 1.0, 1.0, 0.0]
+    """
+
+    engine_: str  # that the latest fit ran on
+
+    def __init__(
+        self,
+        layer_sizes: Sequence[int],
+        activation: str | Sequence[str] = "relu",
+        loss: str = "cross_entropy",
+        dropout: float | Sequence[float] = 0.0,
+        random_state: int | np.random.RandomState | np.random.Generator | None = None,
+        *,
+        quantile: float = 0.5,
+        huber_delta: float = 1.0,
+        device: str = "auto",
+        precision: str = "float32",
+        engine: str = "auto",
+    ) -> None:
+        if np.ndim(layer_sizes) != 1 or len(layer_sizes) < 2:
+            raise ValueError(f"layer_sizes={layer_sizes!r} is too short. Give [inputs, …hidden…, outputs].")
+        sizes = tuple(checks.whole_number(f"layer_sizes[{i}]", size) for i, size in enumerate(layer_sizes))
+        parameter = loss_parameter(
+            checks.one_of("loss", loss, LOSSES),
+            checks.number("quantile", quantile, 0, 1, closed="neither"),
+            checks.number("huber_delta", huber_delta, closed="neither"),
+        )
+        architecture = Architecture(sizes, activation_names(activation, len(sizes) - 2), loss, parameter)
+        rates = checks.dropout_rates(dropout, len(sizes) - 2)
+        vars(self).update(vars(Placement(device, precision, engine)))
+        generator = randomness.generator_for(random_state)
+        parameters = randomness.initial_parameters(architecture, generator, weight_type(precision))
+        self._hold(State(architecture, parameters, rates, generator=randomness.state_of(generator)))
+
+    device: str
+    precision: str
+    engine: str
+
+    @classmethod
+    def from_theta(
+        cls,
+        theta: Sequence[Any],
+        activation: str | Sequence[str] = "relu",
+        loss: str = "cross_entropy",
+        **options: Any,
+    ) -> Network:
+        """A network with copies of these matrices, each (units, 1 + inputs). `options` are the constructor's."""
+        sizes, _ = flatten_theta(theta, np.dtype(np.float64))
+        network = cls(sizes, activation, loss, **options)
+        network.theta = list(theta)
+        return network
+
+    @classmethod
+    def _around(cls, state: State, placement: Placement) -> Network:
+        network = cls.__new__(cls)
+        vars(network).update(vars(placement))
+        network._hold(state)
+        return network
+
+    def _hold(self, state: State) -> None:
+        self._state, self._predictor = state, Predictor([state])
+        self._views = Layout(state.architecture.sizes).theta(state.parameters)
+        self._theta = list(self._views)
+
+    def _current(self) -> State:
+        """The state, with whatever has been put into the list `theta` taken in."""
+        if len(self._theta) != len(self._views) or not all(map(operator.is_, self._theta, self._views)):
+            assigned, self._theta = self._theta, list(self._views)
+            self.theta = assigned
+        return self._state
+
+    @property
+    def theta(self) -> list[Array]:
+        """Θ⁽¹⁾ … Θ⁽ᴸ⁾ as NumPy arrays, (units, 1 + inputs) with the bias in column 0. Changes take effect."""
+        self._current()
+        return self._theta
+
+    @theta.setter
+    def theta(self, theta: Sequence[Any]) -> None:
+        sizes, parameters = flatten_theta(theta, self._state.parameters.dtype)
+        if sizes != self.layer_sizes:
+            raise ValueError(
+                f"theta has layers of {sizes} units, not {self.layer_sizes}. Use Network.from_theta."
+            )
+        self._hold(replace(self._state, parameters=parameters))  # arrays taken out earlier keep their values
+
+    @property
+    def layer_sizes(self) -> tuple[int, ...]:
+        return self._state.architecture.sizes
+
+    @property
+    def history_(self) -> History:
+        """Of the latest fit, or of the one in progress."""
+        return self._state.progress.history
+
+    def __repr__(self) -> str:
+        architecture = self._state.architecture
+        names = architecture.activations or ("relu",)
+        activation = names[0] if len(set(names)) == 1 else list(names)
+        return f"Network({list(architecture.sizes)}, activation={activation!r}, loss={architecture.loss!r})"
+
+    def _ready(self, X: Any) -> tuple[Predictor, Any]:
+        self._current()
+        return self._predictor, reading.read_inputs(X, self.layer_sizes[0])
+
+    def predict(self, X: Any) -> Array:
+        """The output y, (rows, outputs), where X lives."""
+        predictor, X = self._ready(X)
+        dtype = predictor.output_type(X)
+        return predictor.map(self.device, X, lambda u: predictor.outputs(u, dtype)[0].T)
+
+    def forward(self, X: Any) -> inspection.Forward:
+        """Every layer's `u` and `h`, without dropout."""
+        predictor, X = self._ready(X)
+        return inspection.forward(predictor, predictor.device_for(self.device, X), X)
+
+    def backward(self, X: Any, T: Any) -> inspection.Backward:
+        """The `loss`, every layer's `delta` and the `gradients`, without dropout. No weight changes."""
+        data = self._read(X, T, None, self._current().parameters.dtype).data
+        return inspection.backward(
+            self._predictor, self._predictor.device_for(self.device, data.X), data.X, data.targets
+        )
+
+    def _read(self, X: Any, T: Any, weights: Any, dtype: np.dtype[Any], held_out: bool = False) -> Rows:
+        names = ("X_val", "y_val", "sample_weight_val") if held_out else ("X", "T", "sample_weight")
+        X = reading.read_inputs(X, self.layer_sizes[0], names[0])
+        reading.check_finite(names[0], X, dtype)
+        T = reading.read_targets(T, X.shape[0], self._state.architecture, dtype, names[1])
+        return Rows(Dataset(X, T), reading.read_weights(weights, X.shape[0], dtype, names[2]))
+
+    def _read_both(
+        self, training: tuple[Any, Any, Any], held_out: tuple[Any, Any, Any]
+    ) -> tuple[Rows, Rows | None]:
+        dtype = weight_type(self.precision)
+        reading.check_validation_arguments(*held_out)
+        return self._read(*training, dtype), None if held_out[0] is None else self._read(
+            *held_out, dtype, True
+        )
+
+    def fit(
+        self,
+        X: Any,
+        T: Any,
+        epochs: int = 10,
+        batch_size: int = 128,
+        optimizer: Optimizer | None = None,
+        shuffle: bool = True,
+        *,
+        sample_weight: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        callback: Callable[[Network], object] | None = None,
+        checkpoint: PathLike | None = None,
+        checkpoint_interval: float = 60.0,
+        comm: Any = None,
+    ) -> History:
+        """Train on from the present weights, by default with `Adam()`.
+
+        T is one row of targets for each row of X; for classification also integer labels.
+        `callback(net)` runs after each epoch and stops the fit by returning True. `checkpoint` names
+        a file for `resume`. With `comm`, an MPI communicator, X and T are this process's share.
+        """
+        self._current()
+        with self._fitting(comm) as ranks:
+            optimizer = Adam() if optimizer is None else optimizer
+            if not isinstance(optimizer, SGD | Adam):
+                raise ValueError(
+                    f"optimizer={optimizer!r} is unknown. Use gpunn.Adam(...) or gpunn.SGD(...)."
+                )
+            counts = checks.whole_number("epochs", epochs), checks.whole_number("batch_size", batch_size)
+            placement, state = Placement.of(self), self._state.copy()
+            shares = self._read_both((X, T, sample_weight), (X_val, y_val, sample_weight_val))
+            state.progress = Progress()
+            generator = state.generator or randomness.state_of(randomness.generator_for(None))
+            begin_run(state, Recipe(optimizer, *counts, bool(shuffle)), placement, generator)
+            return self._train(
+                Job(state, placement, *shares), ranks, callback, checkpoint, checkpoint_interval
+            )
+
+    def resume(
+        self,
+        X: Any,
+        T: Any,
+        *,
+        sample_weight: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        callback: Callable[[Network], object] | None = None,
+        checkpoint: PathLike | None = None,
+        checkpoint_interval: float | None = None,
+        comm: Any = None,
+    ) -> History:
+        """Finish the fit that a loaded checkpoint was in, given the same data. It goes on saving to that file."""
+        self._current()
+        with self._fitting(comm) as ranks:
+            shares = self._read_both((X, T, sample_weight), (X_val, y_val, sample_weight_val))
+            job = resumed_job(self._state, Placement.of(self), *shares, ranks)
+            return self._train(
+                job, ranks, callback, *self._resumed_checkpoint(checkpoint, checkpoint_interval)
+            )
+
+    def _train(
+        self, job: Job, ranks: Ranks, callback: Any, checkpoint: PathLike | None, interval: float
+    ) -> History:
+        def publish() -> None:
+            job.state.generator, self.engine_ = job.run.generator, job.engine or getattr(self, "engine_", "")
+            self._hold(job.state)
+
+        def call_back() -> object:
+            publish()
+            answer = callback(self)
+            job.state.parameters[...] = self._current().parameters
+            return answer
+
+        check_callback(callback)
+        earlier = self._state.parameters
+        with keeping_model_on_interrupt([job], publish):
+            train([job], self._oversight(ranks, publish, callback and call_back, checkpoint, interval))
+        if job.error:
+            raise job.error
+        keep_buffer(job.state, earlier)
+        publish()
+        return self.history_
+
+    def to_onnx(self, path: PathLike) -> None:
+        """Write an ONNX graph from `X`, with any number of rows, to `y`."""
+        from gpunn.onnx_export import export
+
+        export(path, [self._current()])
+
+    def _encode(self, optimizer: bool) -> dict[str, Any]:
+        placement, state = vars(Placement.of(self)), self._current().encode(optimizer)
+        return {"kind": "Network", **placement, "engine_": getattr(self, "engine_", None), "state": state}
+
+    def _restore(self, encoded: dict[str, Any]) -> Network:
+        vars(self).update(vars(Placement(encoded["device"], encoded["precision"], encoded["engine"])))
+        if encoded["engine_"]:
+            self.engine_ = encoded["engine_"]
+        state = State.decode(encoded["state"])
+        checks.one_of("loss", state.architecture.loss, LOSSES)
+        activation_names(state.architecture.activations, state.architecture.depth - 1)
+        self._hold(state)
+        settle_here(self)
+        return self
+
+    @classmethod
+    def _decode(cls, encoded: dict[str, Any]) -> Network:
+        return cls.__new__(cls)._restore(encoded)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, **self._encode(True)}
+
+    def __setstate__(self, encoded: dict[str, Any]) -> None:
+        check_version(encoded["version"], "This pickle")
+        self._restore(encoded)
+
+
+def keep_buffer(state: State, earlier: Array) -> None:
+    """Move a finished fit's parameters into the buffer it began from, so that views of that stay live."""
+    if earlier.shape == state.parameters.shape and earlier.dtype == state.parameters.dtype:
+        earlier[...] = state.parameters
+        state.parameters = earlier

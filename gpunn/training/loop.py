@@ -1,0 +1,153 @@
+"""The epoch loop, for one model or many."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from gpunn.backend.choice import choose_device
+from gpunn.backend.device import Device
+from gpunn.training.job import Job
+from gpunn.training.progress import ProgressBar
+from gpunn.training.ranks import ALONE, Ranks
+from gpunn.training.rows import fingerprint
+from gpunn.training.stacking import model_bytes
+from gpunn.training.trainer import Trainer
+
+_MOST_MODELS = 1 << 15  # a CUDA grid's second extent
+
+
+@dataclass
+class Oversight:
+    """Who looks on. When either function is called, the jobs' host states are up to date."""
+
+    callback: Callable[[], object] | None = None  # after each epoch; a true result stops the fit
+    save: Callable[[], None] | None = None
+    save_interval: float = 60.0
+    ranks: Ranks = ALONE
+    shows_progress: bool = True
+
+
+def train(jobs: Sequence[Job], oversight: Oversight) -> None:
+    """Run the jobs to their ends, stacked where they can be. One that diverges is left with its `error`.
+
+    Ctrl-C leaves every job with usable weights, and is raised again.
+    """
+    ranks = oversight.ranks
+    _agree_on_start(jobs, oversight)
+    unfinished = [job for job in jobs if not job.run.ended]
+    rows = sum(len(job.rows) * (job.recipe.epochs - job.state.progress.epochs) for job in unfinished)
+    shown = oversight.shows_progress and not ranks.rank and not any(job.recipe.verbose for job in jobs)
+    try:
+        with contextlib.closing(ProgressBar(ranks.sum(rows), shown)) as bar:
+            for device, stack in _stacks(jobs, ranks):
+                if not all(job.run.ended for job in stack):
+                    with device.active():
+                        _train_stack(stack, device, oversight, bar)
+    finally:
+        for job in jobs:
+            job.finish()
+    if oversight.save and not ranks.rank and not any(job.error for job in jobs):
+        oversight.save()
+    for job in jobs:
+        job.run.other_ranks = []
+
+
+def _agree_on_start(jobs: Sequence[Job], oversight: Oversight) -> None:
+    """Every rank starts from rank 0's model, whatever its own seed drew."""
+    ranks, digests = oversight.ranks, {}
+    ranks.check_same("Whether there is a checkpoint", oversight.save is not None)
+    for job in jobs:
+        state, run = job.state, job.run
+        for name, rows in (("sample_weight", job.rows), ("the validation rows' weight", job.validation)):
+            if any(ranks.gather(rows is not None)) and not ranks.sum(rows.total_weight if rows else 0) > 0:
+                raise ValueError(f"{name} is zero for every row. Give at least one row a positive weight.")
+        if oversight.save and not run.fingerprint:
+            if (data := job.given.data) not in digests:
+                digests[data] = fingerprint(job.given, job.given_validation)
+            run.fingerprint = digests[data]
+        if ranks.size > 1:
+            ranks.check_same("The network", (state.architecture, state.dropout, job.placement.precision))
+            ranks.check_same("The settings", replace(job.recipe, verbose=False))
+            ranks.check_same("Whether there is validation data", job.validation is not None)
+            start = state.parameters, state.moments, state.steps, state.progress, run.dropout_seed
+            parameters, state.moments, state.steps, state.progress, run.dropout_seed = ranks.gather(
+                None if ranks.rank else start
+            )[0]
+            state.parameters[...] = parameters
+
+
+def _stacks(jobs: Sequence[Job], ranks: Ranks) -> Iterator[tuple[Device, Sequence[Job]]]:
+    groups: dict[Hashable, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(job.stack_key(), []).append(job)
+    for group in groups.values():
+        device = choose_device(group[0].placement.device, group[0].rows.data.X, ranks.local_rank())
+        size = 1
+        if len(group) > 1:
+            with device.active():
+                fitting = device.free_bytes() // 2 // max(map(model_bytes, group))
+            size = max(1, min(_MOST_MODELS, *ranks.gather(fitting)))
+        for start in range(0, len(group), size):
+            yield device, group[start : start + size]
+
+
+def _train_stack(jobs: Sequence[Job], device: Device, oversight: Oversight, bar: ProgressBar) -> None:
+    saved = time.perf_counter()
+    with contextlib.closing(Trainer(jobs, device, oversight.ranks)) as trainer:
+        trainer.load(jobs)
+        try:
+            while running := [job for job in jobs if not job.run.ended]:
+                trainer.drop_stopped()
+                trainer.run_epoch(bar.advance)
+                _report(running, bar, oversight.ranks)
+                due = bool(oversight.save) and time.perf_counter() - saved >= oversight.save_interval
+                if _oversee(trainer, oversight, due):
+                    saved = time.perf_counter()
+        except KeyboardInterrupt:
+            if trainer.jobs:
+                trainer.pull()
+            raise
+        trainer.pull()
+
+
+def _report(jobs: Sequence[Job], bar: ProgressBar, ranks: Ranks) -> None:
+    for job in jobs:
+        if job.lines and not ranks.rank:
+            print(*job.lines, sep="\n")
+        job.lines.clear()
+    progress = jobs[0].state.progress
+    if progress.history.loss:
+        bar.show(progress.epochs, progress.history.loss[-1])
+
+
+def _oversee(trainer: Trainer, oversight: Oversight, save_is_due: bool) -> bool:
+    """Give the callback and the checkpoint their turn. Returns whether a checkpoint was written."""
+    ranks, jobs = oversight.ranks, trainer.jobs
+    calls_back, save_is_due = map(any, zip(*ranks.gather((oversight.callback is not None, save_is_due))))
+    if oversight.save and ranks.size > 1 and all(job.run.ended for job in jobs):
+        save_is_due = True  # so that the last checkpoint knows every rank's data
+    if not (calls_back or save_is_due):
+        return False
+    trainer.pull()
+    if any(job.error for job in jobs):
+        return False
+    if calls_back:
+        before = [job.state.parameters.copy() for job in jobs]
+        stops = bool(oversight.callback and oversight.callback())
+        edited = any((job.state.parameters != old).any() for job, old in zip(jobs, before))
+        stops, edited = map(any, zip(*ranks.gather((stops, edited))))
+        if edited:
+            trainer.load(jobs)
+        for job in jobs if stops else ():
+            job.run.ended = "callback"
+    if save_is_due and oversight.save:
+        for job in jobs:
+            job.run.other_ranks = []
+            runs = ranks.gather(job.run)
+            job.run.other_ranks = [] if ranks.rank else runs[1:]
+        if not ranks.rank:
+            oversight.save()
+    return save_is_due

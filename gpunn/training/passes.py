@@ -1,0 +1,105 @@
+"""Passes over a whole data set that change no weight: validation, and the full gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpunn import backprop
+from gpunn.architecture import Array, Layout
+from gpunn.backend.arrays import is_sparse, to_host
+from gpunn.backend.device import Device
+from gpunn.backend.ops import Epoch, Plan, Stack, Total
+from gpunn.engines.table import engine_class
+from gpunn.losses import LOSSES
+from gpunn.training.ranks import Ranks
+from gpunn.training.rows import Rows
+from gpunn.training.stacking import Batches, Store
+
+
+def rows_at_once(stack: Stack, device: Device, sparse: bool) -> int:
+    """On a CPU as many as stay in cache, yet enough for efficient products; on a GPU, what fills it."""
+    sizes = stack.architecture.sizes
+    per_row = stack.models * (sum(sizes[1:]) + (0 if sparse and device.kind == "cpu" else sizes[0]))
+    if device.kind == "cpu":
+        return max(1, min(max(512, min(4096, (1 << 17) // per_row)), (1 << 21) // per_row))
+    return max(1, min(1 << 16, min(1 << 24, device.free_bytes() // 128) // per_row))
+
+
+class _Pass:
+    def __init__(
+        self, stack: Stack, device: Device, shares: Sequence[Rows], store: Store, ranks: Ranks
+    ) -> None:
+        self._ranks = ranks
+        self._weight = ranks.sum(np.array([rows.total_weight for rows in shares]))
+        batches = Batches(shares, store, rows_at_once(stack, device, is_sparse(shares[0].data.X)))
+        self._engine = engine_class("eager", device)(batches.task(stack), self._step)
+        order, weights = batches.order(np.arange(batches.length, dtype=np.int32)[None], True)
+        self._epoch = Epoch(order, np.ones((batches.steps, stack.models, len(Plan))), weights)
+
+    _step: Callable[[Any], None]
+
+    def _run(self) -> Array:
+        self._engine.start_epoch(self._epoch)
+        self._engine.run(0, self._epoch.order.steps)
+        return self._ranks.sum(self._engine.totals())
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+class Validation(_Pass):
+    """The loss and the score (accuracy, or R² averaged over the outputs), summed where the model is."""
+
+    def __init__(
+        self, stack: Stack, device: Device, shares: Sequence[Rows], store: Store, ranks: Ranks
+    ) -> None:
+        self._classifies = LOSSES[stack.architecture.loss].classifies
+        outputs = stack.architecture.sizes[-1]
+        variance = np.ones((stack.models, outputs))
+        if not self._classifies:
+            known = {rows: rows.moments(rows.data.targets, ranks) for rows in dict.fromkeys(shares)}
+            mean, variance = np.array([known[rows] for rows in shares]).swapaxes(0, 1)
+            variance[variance <= (1e-14 * mean) ** 2] = 0
+            if stack.target_scaling is not None:
+                variance *= stack.target_scaling[:, 1] ** 2
+        # An output that is constant scores 0, as in scikit-learn.
+        self._perfect = (variance > 0).mean(axis=1)
+        self._scale = np.divide(1, outputs * variance, out=np.zeros_like(variance), where=variance > 0)
+        super().__init__(stack, device, shares, store, ranks)
+
+    def _step(self, ops: Any) -> None:
+        ops.gather()
+        u, _ = backprop.forward(ops)
+        ops.score(u[-1], self._scale)
+        ops.loss(u[-1])
+
+    def __call__(self) -> tuple[Array, Array]:
+        means = self._run() / self._weight[:, None]
+        score = means[:, Total.SCORE]
+        return means[:, Total.LOSS], score if self._classifies else self._perfect - score
+
+
+class FullGradient(_Pass):
+    """One model's summed loss and gradient at any parameters, a chunk of rows at a time."""
+
+    def __init__(self, stack: Stack, device: Device, rows: Rows, ranks: Ranks) -> None:
+        self._stack, self._device = stack, device
+        self._sum = device.xp.zeros(stack.parameters.shape)
+        store = Store([rows], device, 4 * stack.parameters.nbytes)
+        super().__init__(stack, device, [rows], store, ranks)
+        self.weight = float(self._weight[0])
+
+    def _step(self, ops: Any) -> None:
+        ops.gather()
+        backprop.gradients(ops)
+        ops.accumulate(self._sum)
+
+    def __call__(self, parameters: Array) -> tuple[float, Array]:
+        stack, plain = self._stack, Layout(self._stack.architecture.sizes)
+        stack.parameters[0] = self._device.reach(plain.convert(parameters.astype(stack.dtype), stack.layout))
+        self._sum.fill(0)
+        loss = self._run()[0, Total.LOSS]
+        return float(loss), self._ranks.sum(stack.layout.convert(to_host(self._sum[0]), plain))

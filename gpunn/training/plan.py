@@ -1,0 +1,38 @@
+"""An epoch's plan: the host works out every step's numbers ahead, so that engines only look them up."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpunn import dropout
+from gpunn.architecture import Array
+from gpunn.backend.ops import Order, Plan, Stack, Walk
+from gpunn.training.job import Job
+from gpunn.training.ranks import Ranks
+
+
+def plan_epoch(
+    jobs: Sequence[Job], stack: Stack, order: Order, weights: Array, ranks: Ranks
+) -> tuple[Array, Array]:
+    """The plan, and the rows that each model trains on at each step, (S, M): 0 where it skips the step."""
+    step = np.arange(order.steps)[:, None]
+    rows = np.minimum(np.maximum(order.walks[:, Walk.COUNT] - step * order.batch, 0), order.batch)
+    rows, weight = ranks.sum(np.array([rows, rows if weights is None else weights.sum(axis=2)], float))
+    taken = weight > 0
+    plan = np.zeros((*rows.shape, len(Plan)))
+    np.divide(1, weight, out=plan[..., Plan.SCALE], where=taken)
+    np.divide(rows, weight, out=plan[..., Plan.SHARE], where=taken)
+    plan[..., Plan.RATE] = [job.state.progress.rate for job in jobs]
+    if cosine := [model for model, job in enumerate(jobs) if job.recipe.schedule == "cosine"]:
+        steps = np.maximum(np.count_nonzero(rows[:, cosine], axis=0), 1)
+        epochs, last = np.array([(jobs[m].state.progress.epochs, jobs[m].recipe.epochs) for m in cosine]).T
+        plan[:, cosine, Plan.RATE] *= (1 + np.cos(np.pi * (epochs + step / steps) / last)) / 2
+    count = np.maximum(taken.cumsum(axis=0) + [job.state.steps for job in jobs], 1)
+    plan[..., Plan.STEP_SIZE] = plan[..., Plan.RATE] * jobs[0].recipe.optimizer._correction(
+        stack.settings, count
+    )
+    if stack.dropout.any():
+        plan[..., Plan.KEY] = dropout.step_keys(np.array([job.run.dropout_seed for job in jobs]), count)
+    return plan, rows * taken

@@ -1,0 +1,87 @@
+"""What the host's generator decides: initial weights and row order, drawn as scikit-learn draws them."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Hashable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from gpunn import checks
+from gpunn.architecture import Architecture, Array, Layout
+from gpunn.state import Run
+
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+
+
+def generator_for(random_state: Any) -> np.random.RandomState:
+    if isinstance(random_state, np.random.RandomState):
+        return random_state
+    if isinstance(random_state, np.random.Generator):
+        return np.random.RandomState(random_state.bit_generator)
+    if random_state is None:
+        return np.random.RandomState(np.random.randint(2**32, size=4, dtype=np.uint32))
+    checks.number("random_state", checks.whole_number("random_state", random_state, 0), 0, 2**32)
+    return np.random.RandomState(random_state)
+
+
+def state_of(generator: np.random.RandomState) -> dict[str, Any]:
+    return dict(generator.get_state(legacy=False))
+
+
+def restored(state: Any) -> np.random.RandomState:
+    kind = checks.one_of("bit_generator", state["bit_generator"], _BIT_GENERATORS)
+    generator = np.random.RandomState(getattr(np.random, kind)(0))
+    generator.set_state(state)
+    return generator
+
+
+def _identity(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return tuple(_identity(value[key]) for key in sorted(value))
+    return value.tobytes() if isinstance(value, np.ndarray) else value  # type: ignore[no-any-return]
+
+
+def dropout_seed(generator_state: dict[str, Any]) -> int:
+    """Read off the generator without drawing from it, so that dropout leaves the row order as it was."""
+    inner = generator_state["state"]
+    return zlib.crc32(b"".join(np.asarray(inner[key]).astype("S").tobytes() for key in sorted(inner)))
+
+
+def initial_parameters(architecture: Architecture, generator: np.random.RandomState, dtype: Any) -> Array:
+    """Uniform within Glorot's bound, which is narrower for sigmoid units."""
+    parameters = np.empty(architecture.n_parameters, dtype)
+    activations = architecture.activations
+    layers = zip(Layout(architecture.sizes).theta(parameters), pairwise(architecture.sizes))
+    for layer, (theta, (inputs, units)) in enumerate(layers):
+        activation = activations[min(layer, len(activations) - 1)] if activations else None
+        bound = np.sqrt((2.0 if activation == "sigmoid" else 6.0) / (inputs + units))
+        theta[:, 1:] = generator.uniform(-bound, bound, (inputs, units)).T
+        theta[:, 0] = generator.uniform(-bound, bound, units)
+    return parameters
+
+
+class Shuffler:
+    """Each epoch's order is a shuffle of the last one's. Models that would draw the same ones share it."""
+
+    def __init__(self, run: Run, count: int, shuffles: bool) -> None:
+        self.order = np.arange(count, dtype=np.int32) if run.shuffle is None else run.shuffle
+        self.generator_state = run.generator  # as it was when `order` had been drawn
+        self._generator = restored(run.generator) if shuffles else None
+        self._next: Array = None
+
+    @staticmethod
+    def key(run: Run, count: int, shuffles: bool) -> Hashable:
+        return count, shuffles, _identity(run.generator), _identity(run.shuffle)
+
+    def draw_ahead(self) -> None:
+        if self._generator and self._next is None:
+            self._next = self.order.copy()
+            self._generator.shuffle(self._next)
+
+    def advance(self) -> None:
+        if self._generator:
+            self.draw_ahead()
+            self.order, self._next, self.generator_state = self._next, None, state_of(self._generator)

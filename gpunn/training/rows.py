@@ -1,0 +1,100 @@
+"""A model's share of a data set, and what is computed from one."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpunn.architecture import Array
+from gpunn.backend.arrays import beside, is_sparse, namespace, on_host, row_chunks, to_host
+from gpunn.backend.ops import Dataset
+from gpunn.training.ranks import Ranks
+
+
+@dataclass(eq=False)
+class Rows:
+    data: Dataset
+    weights: Array = None  # on the host, one for each of these rows
+    index: Array = None  # which rows of the data; all of them by default
+
+    def __len__(self) -> int:
+        return int(self.data.X.shape[0] if self.index is None else len(self.index))
+
+    @property
+    def total_weight(self) -> float:
+        return float(len(self) if self.weights is None else self.weights.sum())
+
+    def subset(self, index: Array) -> Rows:
+        """Of rows that are still the whole data."""
+        return (
+            self
+            if index is None
+            else Rows(self.data, None if self.weights is None else self.weights[index], index)
+        )
+
+    def moments(self, values: Any, ranks: Ranks) -> tuple[Array, Array]:
+        """The weighted mean and variance of each column of `values`, over these rows of every rank."""
+        total = ranks.sum(self.total_weight)
+        if is_sparse(values):
+            values = to_host(values).astype(np.float64)
+            values = values if self.index is None else values[self.index]
+            weights = np.ones(len(self)) if self.weights is None else self.weights
+            mean = ranks.sum(values.T @ weights) / total
+            stored = np.repeat(weights, np.diff(values.indptr))
+            columns = values.indices, values.shape[1]
+            squares = np.bincount(columns[0], stored * (values.data - mean[columns[0]]) ** 2, columns[1])
+            zeros = np.maximum(weights.sum() - np.bincount(columns[0], stored, columns[1]), 0)
+            return mean, ranks.sum(squares + zeros * mean**2) / total
+        mean = ranks.sum(to_host(sum((x * w).sum(axis=0) for x, w in self._chunks(values)))) / total
+        centre = beside(mean, values)
+        squares = sum(((x - centre) ** 2 * w).sum(axis=0) for x, w in self._chunks(values))
+        return mean, ranks.sum(to_host(squares)) / total
+
+    def _chunks(self, values: Array) -> Iterator[tuple[Array, Any]]:
+        for chunk in row_chunks(values[: len(self)]):
+            x = (
+                values[: len(self)][chunk]
+                if self.index is None
+                else values[beside(self.index[chunk], values)]
+            )
+            w = 1.0 if self.weights is None else beside(self.weights[chunk, None], values)
+            yield x.astype(np.float64, order="C"), w
+
+    def standardising(self, values: Any, ranks: Ranks) -> Array:
+        """The shift and factor, (2, columns), that give each column mean 0 and variance 1."""
+        mean, variance = self.moments(values, ranks)
+        constant = variance <= (1e-14 * mean) ** 2  # but for rounding
+        return np.stack([mean, 1 / np.sqrt(np.where(constant, 1, variance))])
+
+
+def join(datasets: Sequence[Dataset]) -> Dataset:
+    """One after another, so that models with data of their own can share a stack."""
+    if len(datasets) == 1:
+        return datasets[0]
+    return Dataset(_stacked([data.X for data in datasets]), _stacked([data.targets for data in datasets]))
+
+
+def _stacked(parts: list[Any]) -> Any:
+    if is_sparse(parts[0]):
+        from scipy import sparse
+
+        return sparse.vstack([to_host(part) for part in parts], format="csr")
+    if len({on_host(part) for part in parts}) > 1:
+        parts = [to_host(part) for part in parts]
+    return namespace(parts[0]).concatenate(parts)
+
+
+def fingerprint(*shares: Rows | None) -> str:
+    """A digest of the values, whatever their dtype, order or place."""
+    digest = hashlib.sha256()
+    for rows in shares:
+        X, *others = (None,) if rows is None else (rows.data.X, rows.data.targets, rows.weights)
+        for array in [*((X.data, X.indices, X.indptr) if is_sparse(X) else (X,)), *others]:
+            digest.update(repr(None if array is None else array.shape).encode())
+            for chunk in () if array is None else row_chunks(array):
+                digest.update(np.ascontiguousarray(to_host(array[chunk]), "<f8").data)
+    return digest.hexdigest()

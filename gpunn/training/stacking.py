@@ -1,0 +1,146 @@
+"""From host states and their rows to the buffers and tables of one stack on a device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+
+from gpunn.architecture import Array, Layout
+from gpunn.backend.arrays import on_host, stored_bytes
+from gpunn.backend.device import Device, weight_type
+from gpunn.backend.ops import Dataset, Order, Setting, Stack, Task, Walk
+from gpunn.losses import LOSSES, SOFTMAX
+from gpunn.state import State
+from gpunn.training.job import Job
+from gpunn.training.rows import Rows, join
+
+
+def _scalings(scalings: Sequence[Array], columns: int) -> Array:
+    if all(scaling is None for scaling in scalings):
+        return None
+    unscaled = np.stack([np.zeros(columns), np.ones(columns)])
+    return np.stack([unscaled if scaling is None else scaling for scaling in scalings])
+
+
+def stack_of(states: Sequence[State], device: Device, precision: str, shares: bool = False) -> Stack:
+    """Enough for a forward pass. With `shares`, a single state's own buffer is used where it can be."""
+    architecture, dtype = states[0].architecture, weight_type(precision)
+    sizes = architecture.sizes
+    layout = device.layout(sizes, precision)
+    parameters = states[0].parameters[None] if len(states) == 1 else np.stack([s.parameters for s in states])
+    parameters = Layout(sizes).convert(parameters.astype(dtype, copy=False), layout)
+    return Stack(
+        architecture,
+        layout,
+        device.reach(parameters) if shares else device.put(parameters),
+        precision,
+        input_scaling=_scalings([state.input_scaling for state in states], sizes[0]),
+        target_scaling=_scalings([state.target_scaling for state in states], sizes[-1]),
+    )
+
+
+def _target_scaling(job: Job) -> Array:
+    """Label smoothing, (1 − ε) t + ε / classes, is a shift and a factor too."""
+    smoothing, architecture = job.recipe.label_smoothing, job.state.architecture
+    if not smoothing:
+        return job.state.target_scaling
+    classes = architecture.sizes[-1] if LOSSES[architecture.loss].output is SOFTMAX else 2
+    return np.repeat([[-smoothing / classes / (1 - smoothing)], [1 - smoothing]], architecture.sizes[-1], 1)
+
+
+def training_stack(jobs: Sequence[Job], device: Device) -> Stack:
+    states = [job.state for job in jobs]
+    stack = stack_of(states, device, device.precision(jobs[0].placement.precision))
+    sizes = stack.architecture.sizes
+    stack.optimizer = states[0].optimizer
+    moments = states[0].moments[:, None] if len(jobs) == 1 else np.stack([s.moments for s in states], 1)
+    stack.moments = device.put(Layout(sizes).convert(moments, stack.layout))
+    stack.dropout = np.array([state.dropout for state in states], float)
+    stack.target_scaling = _scalings([_target_scaling(job) for job in jobs], sizes[-1])
+    stack.settings = np.zeros((len(jobs), len(Setting)))
+    for settings, job in zip(stack.settings, jobs):
+        recipe, optimizer = job.recipe, job.recipe.optimizer
+        own = {Setting.PENALTY: recipe.penalty, Setting.MAX_NORM: recipe.max_norm}
+        for column, value in {
+            **own,
+            Setting.WEIGHT_DECAY: optimizer.weight_decay,
+            **optimizer._settings(),
+        }.items():
+            settings[column] = value
+    return stack
+
+
+def without_training(stack: Stack) -> Stack:
+    """The same parameters, with no dropout and products in the weights' own precision."""
+    return replace(
+        stack, precision=stack.dtype.name, optimizer=None, moments=None, dropout=None, all_reduce=None
+    )
+
+
+def model_bytes(job: Job) -> int:
+    """About what one model adds to a stack: parameters, moments, gradient and copies, layers, row order."""
+    architecture, batch = job.state.architecture, min(job.recipe.batch_size, len(job.rows))
+    values = 6 * architecture.n_parameters + batch * (architecture.sizes[0] + 5 * sum(architecture.sizes[1:]))
+    return int(values * job.state.parameters.itemsize + 20 * len(job.rows))
+
+
+class Store:
+    """The data of a fit, each set sent to the device once. One that does not fit there stays to stream."""
+
+    def __init__(
+        self, shares: Sequence[Rows], device: Device, reserved: int, like: Store | None = None
+    ) -> None:
+        datasets = list(dict.fromkeys(rows.data for rows in shares))
+        self.offsets: dict[Dataset, int] = dict(
+            zip(datasets, accumulate([0, *(d.X.shape[0] for d in datasets)]))
+        )
+        if like and self.offsets.keys() <= like.offsets.keys():
+            vars(self).update(vars(like))
+            return
+        data, self.window_bytes = join(datasets), 0
+        if device.kind == "cuda" and on_host(data.X):
+            room = device.free_bytes() - reserved
+            if stored_bytes(data.X) + stored_bytes(data.targets) > 0.8 * room:
+                self.window_bytes = max(1, room // 4)
+        self.data = data if self.window_bytes else Dataset(device.reach(data.X), device.reach(data.targets))
+
+
+class Batches:
+    """Cuts each model's rows into batches."""
+
+    def __init__(self, shares: Sequence[Rows], store: Store, batch: int, longest: int = 0) -> None:
+        """`longest` is the most rows that another rank has: all take the same number of steps."""
+        self.shares, self._store = shares, store
+        self.counts = np.array([len(rows) for rows in shares])
+        self.length = int(self.counts.max())
+        self.batch = min(batch, max(longest, self.length))
+        self.steps = math.ceil(max(longest, self.length) / self.batch)
+        self.weighted = any(rows.weights is not None for rows in shares)
+        lines = {(rows.data, id(rows.index)): rows for rows in shares}
+        self._rows = np.zeros((len(lines), self.length), np.int32)
+        for line, rows in zip(self._rows, lines.values()):
+            line[: len(rows)] = np.arange(len(rows), dtype=np.int32) if rows.index is None else rows.index
+            line += store.offsets[rows.data]
+        numbers = {key: number for number, key in enumerate(lines)}
+        self.walks = np.zeros((len(shares), len(Walk)), np.int64)
+        self.walks[:, Walk.ROWS] = [numbers[rows.data, id(rows.index)] for rows in shares]
+        self.walks[:, Walk.STRIDE] = 1
+
+    def task(self, stack: Stack, shuffle_lines: int = 1, epochs: int = 1) -> Task:
+        store, lines = self._store, (len(self._rows), shuffle_lines, self.length)
+        shape = self.batch, self.steps, self.weighted, lines
+        return Task(stack, store.data, *shape, store.window_bytes, epochs * self.steps)
+
+    def order(self, shuffles: Array, active: Array) -> tuple[Order, Array]:
+        """An epoch's order, and the weights of its batches' rows if any model has weights."""
+        self.walks[:, Walk.COUNT] = self.counts * active
+        order = Order(self._rows, shuffles, self.walks, self.steps, self.batch)
+        return order, order.spread(self._weights, 0.0) if self.weighted else None
+
+    def _weights(self, model: int) -> Array:
+        rows = self.shares[model]
+        return np.ones(len(rows)) if rows.weights is None else rows.weights
