@@ -10,7 +10,9 @@ from typing import Any
 
 from gpunn.backend.device import Device
 from gpunn.backend.ops import Task
+from gpunn.engines import fused_rules
 from gpunn.engines.base import Engine
+from gpunn.engines.compiled import rules as compiled_rules
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,9 @@ class Entry:
 
 # In the order that `auto` prefers them.
 ENGINES = {
+    "fused": Entry({"cuda": "fused.Fused"}, fused_rules.refusal, fused_rules.pays),
     "graph": Entry({"cuda": "graph.Graph"}),
+    "compiled": Entry({"cpu": "compiled.engine.Compiled"}, compiled_rules.refusal, compiled_rules.pays),
     "eager": Entry({"cpu": "eager_cpu.EagerCpu", "cuda": "eager_gpu.EagerGpu"}),
 }
 
@@ -43,13 +47,13 @@ def build_engine(wanted: str, device: Device, task: Task) -> tuple[str, Engine]:
         if reason := refusal(wanted, device, task):
             raise ValueError(f"engine={wanted!r} cannot run this model: {reason}. Use engine='auto'.")
         return wanted, engine_class(wanted, device)(task)
-    name = next(n for n, entry in ENGINES.items() if not refusal(n, device, task) and entry.pays(task))
-    if name != "eager":
+    *faster, last = (n for n, entry in ENGINES.items() if not refusal(n, device, task) and entry.pays(task))
+    for name, slower in zip(faster, [*faster[1:], last]):
         try:
             return name, engine_class(name, device)(task)
         except MemoryError:
             raise
         except Exception as error:
-            message = f"engine={name!r} could not start ({error}), so this fit uses the slower 'eager'."
+            message = f"engine={name!r} could not start ({error}), so this fit uses the slower {slower!r}."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return "eager", engine_class("eager", device)(task)
+    return last, engine_class(last, device)(task)
