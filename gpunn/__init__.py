@@ -1,11 +1,24 @@
 """Fast multilayer perceptrons with hand-derived backprop, on CUDA GPUs and on the CPU."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gpunn import public
 from gpunn.backend.choice import get_backend
 from gpunn.errors import DeviceMemoryError, DivergenceError
 from gpunn.gradient_check import check_gradients
+from gpunn.loading import load
 from gpunn.network import Network
 from gpunn.optimizers import SGD, Adam
 from gpunn.state import History
+
+if TYPE_CHECKING:
+    from gpunn.estimators.classifier import MLPClassifier
+    from gpunn.estimators.ensemble import MLPEnsembleClassifier, MLPEnsembleRegressor
+    from gpunn.estimators.from_sklearn import from_sklearn
+    from gpunn.estimators.regressor import MLPRegressor
+    from gpunn.estimators.search import MLPSearchCV
+    from gpunn.estimators.together import fit_together
 
 __version__ = "0.1.0"
 
@@ -15,7 +28,27 @@ __all__ = [
     "DeviceMemoryError",
     "DivergenceError",
     "History",
+    "MLPClassifier",
+    "MLPEnsembleClassifier",
+    "MLPEnsembleRegressor",
+    "MLPRegressor",
+    "MLPSearchCV",
     "Network",
     "check_gradients",
+    "fit_together",
+    "from_sklearn",
     "get_backend",
+    "load",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return importlib.import_module("gpunn.plot")
+    if name in public.MODULES:
+        return public.find(name)
+    raise AttributeError(f"module 'gpunn' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -25,8 +25,13 @@ class Architecture:
         return len(self.sizes) - 1
 
     @cached_property
+    def layout(self) -> Layout:
+        """That of the host state, with no padding."""
+        return Layout(self.sizes)
+
+    @property
     def n_parameters(self) -> int:
-        return sum((1 + inputs) * units for inputs, units in pairwise(self.sizes))
+        return self.layout.size
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ import math
 from collections.abc import Collection
 from numbers import Integral, Real
 
+import numpy as np
+
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
@@ -30,6 +32,12 @@ def number(
             return x
     interval = f"{'[' if with_low else '('}{low:g}, {high:g}{']' if with_high else ')'}"
     raise ValueError(f"{name}={value!r} is not allowed. Use a number in {interval}.")
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
+        raise ValueError(f"{name}={value!r} is not allowed. Use True or False.")
+    return bool(value)
 
 
 def one_a_layer(name: str, value: object, hidden_layers: int) -> tuple[object, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpunn import backprop
 from gpunn.activations import ACTIVATIONS
-from gpunn.architecture import Array, Layout
+from gpunn.architecture import Array
 from gpunn.backend.arrays import to_host
 from gpunn.backend.device import Device
 from gpunn.backend.ops import Total
@@ -37,7 +37,7 @@ def check_gradients(net: Network, X: Any, T: Any) -> float:
         )
     state = replace(net._current(), parameters=net._current().parameters.astype(np.float64))
     rows = net._read(X, T, None, np.dtype(np.float64))
-    X, T, layout = rows.data.X, rows.data.targets, Layout(state.architecture.sizes)
+    X, T, layout = rows.data.X, rows.data.targets, state.architecture.layout
     predictor = Predictor([state])
     device = predictor.device_for(net.device, X)
     derived = np.zeros(layout.size)

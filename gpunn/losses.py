@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpunn import checks
 from gpunn.activations import sigmoid
 from gpunn.architecture import Array
 from gpunn.backend.calls import Calls
@@ -124,4 +125,6 @@ LOSSES = {
 
 
 def loss_parameter(loss: str, quantile: float, huber_delta: float) -> float:
-    return float({"quantile": quantile, "huber": huber_delta}.get(loss, 0.0))
+    quantile = checks.number("quantile", quantile, 0, 1, closed="neither")
+    huber_delta = checks.number("huber_delta", huber_delta, closed="neither")
+    return {"quantile": quantile, "huber": huber_delta}.get(loss, 0.0)

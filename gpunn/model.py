@@ -38,9 +38,12 @@ class Saveable:
                 yield ranks
         except BaseException as error:
             if not getattr(error, "keeps_model", False):
-                vars(self).clear()
-                vars(self).update(before)
+                self._put_back(before)
             raise
+
+    def _put_back(self, attributes: dict[str, Any]) -> None:
+        vars(self).clear()
+        vars(self).update(attributes)
 
     def _oversight(
         self,

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpunn import checks
 from gpunn.activations import activation_names
-from gpunn.architecture import Architecture, Array, Layout
+from gpunn.architecture import Architecture, Array
 from gpunn.backend.arrays import to_host
 from gpunn.backend.device import weight_type
 from gpunn.backend.ops import Dataset
@@ -81,16 +81,14 @@ class Network(Saveable):
         if np.ndim(layer_sizes) != 1 or len(layer_sizes) < 2:
             raise ValueError(f"layer_sizes={layer_sizes!r} is too short. Give [inputs, …hidden…, outputs].")
         sizes = tuple(checks.whole_number(f"layer_sizes[{i}]", size) for i, size in enumerate(layer_sizes))
-        parameter = loss_parameter(
-            checks.one_of("loss", loss, LOSSES),
-            checks.number("quantile", quantile, 0, 1, closed="neither"),
-            checks.number("huber_delta", huber_delta, closed="neither"),
-        )
+        parameter = loss_parameter(checks.one_of("loss", loss, LOSSES), quantile, huber_delta)
         architecture = Architecture(sizes, activation_names(activation, len(sizes) - 2), loss, parameter)
         rates = checks.dropout_rates(dropout, len(sizes) - 2)
         vars(self).update(vars(Placement(device, precision, engine)))
         generator = randomness.generator_for(random_state)
-        parameters = randomness.initial_parameters(architecture, generator, weight_type(precision))
+        parameters = randomness.initial_parameters(
+            architecture, activation, generator, weight_type(precision)
+        )
         self._hold(State(architecture, parameters, rates, generator=randomness.state_of(generator)))
 
     device: str
@@ -120,7 +118,7 @@ class Network(Saveable):
 
     def _hold(self, state: State) -> None:
         self._state, self._predictor = state, Predictor([state])
-        self._views = Layout(state.architecture.sizes).theta(state.parameters)
+        self._views = state.architecture.layout.theta(state.parameters)
         self._theta = list(self._views)
 
     def _current(self) -> State:
@@ -234,7 +232,9 @@ class Network(Saveable):
             shares = self._read_both((X, T, sample_weight), (X_val, y_val, sample_weight_val))
             state.progress = Progress()
             generator = state.generator or randomness.state_of(randomness.generator_for(None))
-            begin_run(state, Recipe(optimizer, *counts, bool(shuffle)), placement, generator)
+            begin_run(
+                state, Recipe(optimizer, *counts, checks.flag("shuffle", shuffle)), placement, generator
+            )
             return self._train(
                 Job(state, placement, *shares), ranks, callback, checkpoint, checkpoint_interval
             )

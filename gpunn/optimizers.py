@@ -39,9 +39,7 @@ class SGD:
         _keep_checked(self, "learning_rate", closed="neither")
         _keep_checked(self, "momentum", 1, "both")
         _keep_checked(self, "weight_decay")
-        if self.nesterov not in (True, False):
-            raise ValueError(f"nesterov={self.nesterov!r} is not allowed. Use True or False.")
-        object.__setattr__(self, "nesterov", bool(self.nesterov))
+        object.__setattr__(self, "nesterov", checks.flag("nesterov", self.nesterov))
 
     def _settings(self) -> dict[Setting, float]:
         return {Setting.MOMENTUM: self.momentum, Setting.NESTEROV: self.nesterov}

@@ -53,7 +53,7 @@ class Run:
     shift: int = 0
     best_parameters: Array = None
     seconds: float = 0.0
-    ended: str | None = None  # why: epochs, converged, time, callback, interrupted or diverged
+    ended: str | None = None  # why: epochs, converged, time, callback, diverged, or for L-BFGS stalled
     fingerprint: str | None = None  # of the data, in a checkpoint
     other_ranks: list[Run] = field(default_factory=list)
 

@@ -23,6 +23,7 @@ from gpunn.training.reading import check_finite
 from gpunn.training.stacking import stack_of
 
 _NOT_WORTH_A_TRIP = 1 << 22  # multiply-adds: the host is done before a GPU's copies would be
+_FLOAT64 = np.dtype(np.float64)
 _KEPT_ELEMENTS = 1 << 16  # scratch up to this size is kept for the next call
 
 
@@ -75,7 +76,7 @@ class Predictor:
         scaling = None if stack.input_scaling is None else device.reach(stack.input_scaling)
         return Program(ops, record, record(ops), inputs, scaling)
 
-    def chunks(self, device: Device, X: Any, record: Callable[[Any], Any]) -> Iterator[tuple[slice, Program]]:
+    def chunks(self, device: Device, X: Any, record: Callable[[Any], Any], first_row: int = 0) -> Iterator[tuple[slice, Program]]:
         """The program with each chunk of X in its inputs, not yet replayed. Use it within `device.active`."""
         rows, small = X.shape[0], device is CPU and type(X) is np.ndarray
         try:
@@ -86,7 +87,7 @@ class Predictor:
             program = self._program(device, X, record)
         for start in range(0, rows, program.ops.batch):
             chunk = slice(start, min(rows, start + program.ops.batch))
-            self._load(program, device, X if program.ops.batch == rows else X[chunk], start)
+            self._load(program, device, X if program.ops.batch == rows else X[chunk], first_row + start)
             yield chunk, program
         if small and (rows == 1 or rows * sum(self.architecture.sizes) <= _KEPT_ELEMENTS):
             self._spare.append(program)
@@ -101,11 +102,13 @@ class Predictor:
             x = _dense(device, x) if is_sparse(x) else device.reach(x)
         scale_into(program.inputs[:, : len(x)], x, program.input_scaling)
 
-    def map(self, device_name: str, X: Any, finish: Callable[[Array], Array], layer: int = 0) -> Array:
+    def map(
+        self, device_name: str, X: Any, finish: Callable[[Array], Array], layer: int = 0, first_row: int = 0
+    ) -> Array:
         """`finish` turns each chunk's logits (M, K, B), or hidden layer, into rows of the result."""
         device, result = self.device_for(device_name, X), None
         with device.active(), np.errstate(all="ignore"):
-            for chunk, program in self.chunks(device, X, backprop.forward):
+            for chunk, program in self.chunks(device, X, backprop.forward, first_row):
                 for call in program.ops.recorded:
                     call()
                 (u, h), count, sizes = program.result, chunk.stop - chunk.start, self.architecture.sizes
@@ -122,7 +125,8 @@ class Predictor:
         return (y / scaling[:, 1] + scaling[:, 0]).astype(dtype, copy=False)
 
     def output_type(self, X: Any) -> np.dtype[Any]:
-        return X.dtype if X.dtype == np.float64 else self.dtype  # type: ignore[no-any-return]
+        """As NumPy would promote X and the weights."""
+        return _FLOAT64 if X.dtype.itemsize > (4 if X.dtype.kind == "f" else 2) else self.dtype
 
 
 def place_rows(result: Array, chunk: slice, rows: Array, X: Any) -> Array:

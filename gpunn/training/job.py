@@ -38,6 +38,7 @@ class Recipe:
     patience: float = math.inf  # stale epochs that are put up with
     max_time: float = math.inf
     verbose: bool = False
+    lbfgs_evaluations: int = 0  # if any, L-BFGS takes the optimizer's place, and an epoch is its iteration
 
     def encode(self) -> dict[str, Any]:
         return vars(self) | {"optimizer": {"name": self.optimizer._name, **vars(self.optimizer)}}
@@ -87,6 +88,8 @@ class Job:
         """Jobs with equal keys can train as one stack."""
         recipe, data = self.recipe, self.rows.data
         forms = is_sparse(data.X), data.targets.ndim, self.validation and is_sparse(self.validation.data.X)
+        if recipe.lbfgs_evaluations:
+            return self
         return self.state.architecture, self.placement, self.state.optimizer, recipe.batch_size, forms
 
     def diverge(self) -> None:

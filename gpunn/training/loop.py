@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from gpunn.backend.choice import choose_device
 from gpunn.backend.device import Device
 from gpunn.training.job import Job
+from gpunn.training.lbfgs import minimise
 from gpunn.training.progress import ProgressBar
 from gpunn.training.ranks import ALONE, Ranks
 from gpunn.training.rows import fingerprint
@@ -28,6 +29,7 @@ class Oversight:
     save_interval: float = 60.0
     ranks: Ranks = ALONE
     shows_progress: bool = True
+    independent: bool = False  # the jobs are not one model's, so some may diverge while others go on
 
 
 def train(jobs: Sequence[Job], oversight: Oversight) -> None:
@@ -43,8 +45,12 @@ def train(jobs: Sequence[Job], oversight: Oversight) -> None:
     try:
         with contextlib.closing(ProgressBar(ranks.sum(rows), shown)) as bar:
             for device, stack in _stacks(jobs, ranks):
-                if not all(job.run.ended for job in stack):
-                    with device.active():
+                if all(job.run.ended for job in stack) or _is_over(jobs, oversight):
+                    continue
+                with device.active():
+                    if stack[0].recipe.lbfgs_evaluations:
+                        minimise(stack[0], device, ranks, oversight.callback)
+                    else:
                         _train_stack(stack, device, oversight, bar)
     finally:
         for job in jobs:
@@ -55,12 +61,18 @@ def train(jobs: Sequence[Job], oversight: Oversight) -> None:
         job.run.other_ranks = []
 
 
+def _is_over(jobs: Sequence[Job], oversight: Oversight) -> bool:
+    return not oversight.independent and any(job.error for job in jobs)
+
+
 def _agree_on_start(jobs: Sequence[Job], oversight: Oversight) -> None:
     """Every rank starts from rank 0's model, whatever its own seed drew."""
     ranks, digests = oversight.ranks, {}
     ranks.check_same("Whether there is a checkpoint", oversight.save is not None)
     for job in jobs:
         state, run = job.state, job.run
+        if oversight.save and job.recipe.lbfgs_evaluations:
+            raise ValueError("checkpoint needs solver='adam' or 'sgd', not 'lbfgs'.")
         for name, rows in (("sample_weight", job.rows), ("the validation rows' weight", job.validation)):
             if any(ranks.gather(rows is not None)) and not ranks.sum(rows.total_weight if rows else 0) > 0:
                 raise ValueError(f"{name} is zero for every row. Give at least one row a positive weight.")
@@ -100,6 +112,8 @@ def _train_stack(jobs: Sequence[Job], device: Device, oversight: Oversight, bar:
         trainer.load(jobs)
         try:
             while running := [job for job in jobs if not job.run.ended]:
+                if _is_over(jobs, oversight):
+                    break
                 trainer.drop_stopped()
                 trainer.run_epoch(bar.advance)
                 _report(running, bar, oversight.ranks)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpunn import backprop
-from gpunn.architecture import Array, Layout
+from gpunn.architecture import Array
 from gpunn.backend.arrays import is_sparse, to_host
 from gpunn.backend.device import Device
 from gpunn.backend.ops import Epoch, Plan, Stack, Total
@@ -98,7 +98,7 @@ class FullGradient(_Pass):
         ops.accumulate(self._sum)
 
     def __call__(self, parameters: Array) -> tuple[float, Array]:
-        stack, plain = self._stack, Layout(self._stack.architecture.sizes)
+        stack, plain = self._stack, self._stack.architecture.layout
         stack.parameters[0] = self._device.reach(plain.convert(parameters.astype(stack.dtype), stack.layout))
         self._sum.fill(0)
         loss = self._run()[0, Total.LOSS]

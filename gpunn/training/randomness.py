@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpunn import checks
-from gpunn.architecture import Architecture, Array, Layout
+from gpunn.architecture import Architecture, Array
 from gpunn.state import Run
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -50,14 +50,19 @@ def dropout_seed(generator_state: dict[str, Any]) -> int:
     return zlib.crc32(b"".join(np.asarray(inner[key]).astype("S").tobytes() for key in sorted(inner)))
 
 
-def initial_parameters(architecture: Architecture, generator: np.random.RandomState, dtype: Any) -> Array:
+def initial_parameters(
+    architecture: Architecture, activation: object, generator: np.random.RandomState, dtype: Any
+) -> Array:
     """Uniform within Glorot's bound, which is narrower for sigmoid units."""
     parameters = np.empty(architecture.n_parameters, dtype)
-    activations = architecture.activations
-    layers = zip(Layout(architecture.sizes).theta(parameters), pairwise(architecture.sizes))
-    for layer, (theta, (inputs, units)) in enumerate(layers):
-        activation = activations[min(layer, len(activations) - 1)] if activations else None
-        bound = np.sqrt((2.0 if activation == "sigmoid" else 6.0) / (inputs + units))
+    # The output layer goes by the last hidden one's activation, or with none by that which was asked for.
+    names = [
+        *architecture.activations,
+        architecture.activations[-1] if architecture.activations else activation,
+    ]
+    layers = zip(architecture.layout.theta(parameters), pairwise(architecture.sizes))
+    for name, (theta, (inputs, units)) in zip(names, layers):
+        bound = np.sqrt((2.0 if name in ("sigmoid", "logistic") else 6.0) / (inputs + units))
         theta[:, 1:] = generator.uniform(-bound, bound, (inputs, units)).T
         theta[:, 0] = generator.uniform(-bound, bound, units)
     return parameters

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from gpunn.architecture import Array, Layout
+from gpunn.architecture import Array
 from gpunn.backend.arrays import on_host, stored_bytes
 from gpunn.backend.device import Device, weight_type
 from gpunn.backend.ops import Dataset, Order, Setting, Stack, Task, Walk
@@ -32,7 +32,7 @@ def stack_of(states: Sequence[State], device: Device, precision: str, shares: bo
     sizes = architecture.sizes
     layout = device.layout(sizes, precision)
     parameters = states[0].parameters[None] if len(states) == 1 else np.stack([s.parameters for s in states])
-    parameters = Layout(sizes).convert(parameters.astype(dtype, copy=False), layout)
+    parameters = architecture.layout.convert(parameters.astype(dtype, copy=False), layout)
     return Stack(
         architecture,
         layout,
@@ -43,7 +43,7 @@ def stack_of(states: Sequence[State], device: Device, precision: str, shares: bo
     )
 
 
-def _target_scaling(job: Job) -> Array:
+def target_scaling(job: Job) -> Array:
     """Label smoothing, (1 − ε) t + ε / classes, is a shift and a factor too."""
     smoothing, architecture = job.recipe.label_smoothing, job.state.architecture
     if not smoothing:
@@ -58,9 +58,9 @@ def training_stack(jobs: Sequence[Job], device: Device) -> Stack:
     sizes = stack.architecture.sizes
     stack.optimizer = states[0].optimizer
     moments = states[0].moments[:, None] if len(jobs) == 1 else np.stack([s.moments for s in states], 1)
-    stack.moments = device.put(Layout(sizes).convert(moments, stack.layout))
+    stack.moments = device.put(stack.architecture.layout.convert(moments, stack.layout))
     stack.dropout = np.array([state.dropout for state in states], float)
-    stack.target_scaling = _scalings([_target_scaling(job) for job in jobs], sizes[-1])
+    stack.target_scaling = _scalings([target_scaling(job) for job in jobs], sizes[-1])
     stack.settings = np.zeros((len(jobs), len(Setting)))
     for settings, job in zip(stack.settings, jobs):
         recipe, optimizer = job.recipe, job.recipe.optimizer

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from gpunn.architecture import Array, Layout
+from gpunn.architecture import Array
 from gpunn.backend.arrays import to_host
 from gpunn.backend.device import Device
 from gpunn.backend.ops import Epoch, Setting, Total, Walk
@@ -146,7 +146,7 @@ class Trainer:
 
     def pull(self) -> None:
         """Bring the jobs' host states up to date."""
-        stack, plain = self._stack, Layout(self._stack.architecture.sizes)
+        stack, plain = self._stack, self._stack.architecture.layout
         parameters, moments = (
             stack.layout.convert(to_host(a), plain) for a in (stack.parameters, stack.moments)
         )

@@ -1,0 +1,3 @@
+from gpunn.command import main
+
+main()

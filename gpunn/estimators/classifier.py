@@ -1,0 +1,150 @@
+"""`MLPClassifier`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils.metaestimators import available_if
+
+from gpunn.architecture import Architecture, Array
+from gpunn.backend.arrays import to_host
+from gpunn.estimators import labels
+from gpunn.estimators.base import BaseMLP, is_stochastic
+from gpunn.estimators.inputs import Problem, read_y
+from gpunn.estimators.predicting import Classifying
+from gpunn.estimators.settings import Settings
+from gpunn.training.ranks import Ranks
+from gpunn.training.rows import Rows
+
+
+class MLPClassifier(Classifying, BaseMLP):
+    """scikit-learn's `MLPClassifier`, with all its parameters and attributes, and these besides.
+
+    class_weight : dict, "balanced" or None
+    label_smoothing : float
+        The share of each target that is spread evenly over the classes.
+    standardize : bool
+        Bring each feature to mean 0 and variance 1 inside the model.
+    dropout : float, or one for each hidden layer
+    weight_decay : float
+        Decoupled from the gradient, as in AdamW; `alpha` is the L2 penalty.
+    max_grad_norm : float or None
+        A batch's gradient is scaled down to at most this norm.
+    monitor : "score" or "loss"
+        What `early_stopping` watches on the validation rows.
+    max_time : float or None
+        Seconds of training after which the fit ends.
+    device : "auto", "cpu", "cuda" or "cuda:N"
+    precision : "float32", "float64", "tf32" or "bfloat16"
+    engine : "auto", "eager", "compiled", "graph" or "fused"
+
+    `activation` may also be "leaky_relu", "gelu" or "silu", or one for each hidden layer, and
+    `learning_rate` may be "cosine". docs/scikit-learn.md lists every difference.
+    """
+
+    _kind = "MLPClassifier"
+
+    def __init__(
+        self,
+        hidden_layer_sizes: int | Sequence[int] = (100,),
+        activation: str | Sequence[str] = "relu",
+        *,
+        solver: str = "adam",
+        alpha: float = 0.0001,
+        batch_size: int | str = "auto",
+        learning_rate: str = "constant",
+        learning_rate_init: float = 0.001,
+        power_t: float = 0.5,
+        max_iter: int = 200,
+        shuffle: bool = True,
+        random_state: Any = None,
+        tol: float = 1e-4,
+        verbose: bool | int = False,
+        warm_start: bool = False,
+        momentum: float = 0.9,
+        nesterovs_momentum: bool = True,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        n_iter_no_change: float = 10,
+        max_fun: int = 15000,
+        class_weight: Mapping[Any, float] | str | None = None,
+        label_smoothing: float = 0.0,
+        dropout: float | Sequence[float] = 0.0,
+        weight_decay: float = 0.0,
+        max_grad_norm: float | None = None,
+        standardize: bool = False,
+        monitor: str = "score",
+        max_time: float | None = None,
+        device: str = "auto",
+        precision: str = "float32",
+        engine: str = "auto",
+    ) -> None:
+        self._keep_parameters(locals())
+
+    def _settings(self) -> Settings:
+        if not (isinstance(self.class_weight, Mapping | None) or str(self.class_weight) == "balanced"):
+            raise ValueError(
+                f"class_weight={self.class_weight!r} is unknown. Use a dict, 'balanced' or None."
+            )
+        return super()._settings()
+
+    def _architecture(self, sizes: tuple[int, ...], activations: tuple[str, ...]) -> Architecture:
+        if not hasattr(self, "classes_"):
+            raise ValueError("coefs_ was assigned to an unfitted classifier. Assign classes_ as well.")
+        softmax = sizes[-1] > 1 and getattr(self, "out_activation_", "softmax") == "softmax"
+        return Architecture(sizes, activations, "cross_entropy" if softmax else "binary_cross_entropy")
+
+    def _read_targets(
+        self, y: Any, rows: int, name: str, classes: Array, ranks: Ranks
+    ) -> tuple[Array, Array]:
+        y = read_y(self, y, rows, name, numeric=False)
+        if y.ndim == 2:
+            return labels.check_indicators(y, name), np.arange(y.shape[1])
+        if classes is None:
+            classes = labels.distinct(np.concatenate(ranks.gather(labels.distinct(y))))
+        return labels.encode(y, classes, name), classes
+
+    def _adopt_targets(self, problem: Problem, goes_on: bool, ranks: Ranks) -> tuple[Rows, Rows | None]:
+        rows, validation = problem.rows, problem.validation
+        activation = "softmax" if rows.data.targets.ndim == 1 else "logistic"
+        if not goes_on:
+            self.classes_, self._sparse_labels, self.out_activation_ = (
+                problem.classes,
+                problem.sparse_labels,
+                activation,
+            )
+        elif problem.classes.tolist() != list(self.classes_) or activation != self.out_activation_:
+            raise ValueError(
+                f"warm_start can only be used where `y` has the same classes as before: {list(self.classes_)[:20]}, "
+                f"in the same form. It now has {problem.classes.tolist()[:20]}. Use partial_fit, or warm_start=False."
+            )
+        if self.class_weight is None:
+            return rows, validation
+        by_class = labels.class_weights(self.class_weight, self.classes_, rows, ranks)
+        return labels.reweighed(rows, by_class), validation and labels.reweighed(validation, by_class)
+
+    @available_if(is_stochastic)  # type: ignore[untyped-decorator]
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
+        """One epoch on X and y. The first call names all the `classes` that any later one will have."""
+        with self._fitting() as ranks:
+            known = np.asarray(self.classes_) if self.__sklearn_is_fitted__() else None
+            if classes is None and known is None:
+                way_out = (
+                    " It is the fourth argument, so pass it by name." if sample_weight is not None else ""
+                )
+                raise ValueError(f"classes must be passed on the first call to partial_fit.{way_out}")
+            if classes is not None:
+                classes = to_host(classes)
+                classes = labels.distinct(
+                    np.asarray(list(classes) if isinstance(classes, set) else classes).ravel(), "classes"
+                )
+                if known is not None and np.ndim(y) == 1 and classes.tolist() != known.tolist():
+                    raise ValueError(
+                        f"classes={classes.tolist()} differs from the first call's {known.tolist()}. Leave it out."
+                    )
+            return self._partial_fit((X, y, sample_weight), classes if known is None else known, ranks)

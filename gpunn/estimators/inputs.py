@@ -1,0 +1,129 @@
+"""X and y as people hold them, read into a data set with scikit-learn's checks of names and shapes."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.validation import validate_data
+
+from gpunn.architecture import Array
+from gpunn.backend.arrays import is_sparse, on_host, to_host
+from gpunn.training import reading
+from gpunn.training.rows import Rows
+
+_SAMPLED_ELEMENTS = 1 << 17
+_LARGE_FEATURE, _LARGE_TARGET, _SMALL = 100.0, 1000.0, 1e-3
+
+
+@dataclass(eq=False)
+class Problem:
+    """Data that has been read once, for any number of estimators of one kind."""
+
+    rows: Rows
+    validation: Rows | None
+    reader: Any  # the estimator that has already taken in the features' number and names
+    named_X: Any  # X as given if that has column names, else as read
+    outputs: int
+    classes: Array = None
+    sparse_labels: bool = False
+    warned: bool = False
+    standardising: Array = None  # of X over all the rows, once it is worked out
+
+
+def read_X(model: Any, X: Any, reset: bool, name: str = "X") -> Any:
+    """Its values are left to `check_finite`."""
+    plain = not reset and type(X) is np.ndarray and "feature_names_in_" not in vars(model)
+    if plain and X.dtype.kind == "f" and X.shape[1:] == (model.n_features_in_,) and len(X):
+        return X  # scikit-learn's checks take several times as long as predicting one row
+    if not on_host(X) or np.ma.is_masked(X):
+        X = reading.read_inputs(X, None, name)
+        return validate_data(model, X, reset=reset, skip_check_array=True)
+    try:
+        X = validate_data(model, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
+    except (ValueError, TypeError) as error:
+        if hasattr(X, "columns") and (unusable := _columns_of_text(X)):
+            raise ValueError(
+                f"{name} has columns that are not numbers: {unusable}. Encode them, "
+                "or use gpunn.TabularClassifier or TabularRegressor, which take such a table as it is."
+            ) from error
+        raise
+    return reading.read_inputs(X, None, name)
+
+
+def _columns_of_text(frame: Any) -> list[str]:
+    def is_numeric(column: Any) -> bool:
+        try:
+            values = np.asarray(frame[column])
+            return values.dtype.kind not in "Mm" and values.astype(float) is not None
+        except (ValueError, TypeError):
+            return False
+
+    return [column for column in frame.columns if not is_numeric(column)][:10]
+
+
+def read_y(model: Any, y: Any, rows: int, name: str, numeric: bool) -> Array:
+    """One column as (rows,). Only numbers may stay on a device."""
+    if y is None:
+        raise ValueError(f"{type(model).__name__} requires y to be passed, but the target y is None.")
+    y = to_host(y).toarray() if is_sparse(y) else y
+    if np.ma.is_masked(y) or (numeric and not on_host(y)):
+        y = reading.as_numbers(name, y)
+    else:
+        options = {
+            "ensure_2d": False,
+            "ensure_min_samples": 0,
+            "ensure_all_finite": False,
+            "input_name": name,
+        }
+        y = check_array(to_host(y), dtype="numeric" if numeric else None, **options)
+        y = reading.as_numbers(name, y) if numeric else y
+    if y.ndim == 0 or y.shape[0] != rows:
+        raise ValueError(
+            f"Found input variables with inconsistent numbers of samples: {rows} rows of X, "
+            f"and {name} of shape {y.shape}. Give one entry a row."
+        )
+    if y.ndim > 2:
+        raise ValueError(f"{name} has shape {y.shape}. Give (rows,) or (rows, outputs).")
+    if y.shape[1:] == (1,):
+        return column_or_1d(y, warn=True) if on_host(y) else y[:, 0]
+    return y
+
+
+def warn_of_bad_scale(problem: Problem, names: Array, regresses: bool) -> None:
+    """Once for a data set, from a sample of its rows."""
+    if problem.warned:
+        return
+    problem.warned = True
+    data, findings = problem.rows.data, []
+    size = _typical_sizes(data.X)
+    column = int(size.argmax())
+    if size[column] > _LARGE_FEATURE:
+        label = repr(names[column]) if names is not None else column
+        findings.append(f"column {label} of X has values of about {size[column]:.3g}")
+    elif 0 < size[column] < _SMALL and not is_sparse(data.X):
+        findings.append(f"X has values of only about {size[column]:.3g}")
+    if regresses and (
+        (largest := _typical_sizes(data.targets).max()) > _LARGE_TARGET or 0 < largest < _SMALL
+    ):
+        findings.append(f"y has values of about {largest:.3g}")
+    if findings:
+        message = (
+            f"The data is badly scaled: {', and '.join(findings)}. An MLP learns best from values near 1."
+        )
+        warnings.warn(f"{message} Pass standardize=True, or scale the data.", UserWarning, stacklevel=5)
+
+
+def _typical_sizes(values: Any) -> Array:
+    """Each column's root mean square."""
+    if is_sparse(values):
+        sample = to_host(values)[:1000]
+        squares = np.bincount(sample.indices, sample.data.astype(float) ** 2, values.shape[1])
+        return np.sqrt(squares / sample.shape[0])
+    rows = max(16, min(1000, _SAMPLED_ELEMENTS // values.shape[1]))
+    sample = values[:: max(1, len(values) // rows)].astype(np.float64)
+    with np.errstate(over="ignore"):
+        return to_host(np.sqrt((sample * sample).mean(axis=0)))

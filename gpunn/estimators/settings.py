@@ -1,0 +1,92 @@
+"""An estimator's parameters, checked and put into the training loop's terms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from gpunn import checks
+from gpunn.activations import activation_names
+from gpunn.optimizers import SGD, Adam
+from gpunn.training.job import Recipe
+from gpunn.training.placement import Placement
+
+_AUTO_BATCH = 200
+
+
+@dataclass(frozen=True)
+class Settings:
+    hidden: tuple[int, ...]
+    activations: tuple[str, ...]
+    dropout: tuple[float, ...]
+    placement: Placement
+    recipe: Recipe
+    standardize: bool
+    early_stopping: bool
+
+
+def read_settings(model: Any) -> Settings:
+    sizes = model.hidden_layer_sizes
+    sizes = list(sizes) if isinstance(sizes, Iterable) and not isinstance(sizes, str) else [sizes]
+    hidden = tuple(checks.whole_number("hidden_layer_sizes", size) for size in sizes)
+    lbfgs = checks.one_of("solver", model.solver, ("adam", "sgd", "lbfgs")) == "lbfgs"
+    checks.flag("warm_start", model.warm_start)
+    checks.number("validation_fraction", model.validation_fraction, 0, 1)
+    early_stopping = checks.flag("early_stopping", model.early_stopping) and not lbfgs
+    settings = Settings(
+        hidden,
+        activation_names(model.activation, len(hidden)),
+        checks.dropout_rates(model.dropout, len(hidden)),
+        Placement.of(model),
+        _recipe(model, early_stopping),
+        checks.flag("standardize", model.standardize),
+        early_stopping,
+    )
+    if lbfgs:
+        unused = {"dropout": any(settings.dropout), "weight_decay": model.weight_decay}
+        unused |= {"max_grad_norm": model.max_grad_norm, "learning_rate": model.learning_rate == "cosine"}
+        if name := next((name for name, given in unused.items() if given), None):
+            raise ValueError(f"{name}={getattr(model, name)!r} needs solver='adam' or 'sgd', not 'lbfgs'.")
+        if model.engine not in ("auto", "eager"):
+            raise ValueError(f"engine={model.engine!r} cannot run solver='lbfgs'. Use engine='auto'.")
+    return settings
+
+
+def _limit(name: str, value: object) -> float:
+    return math.inf if value is None else checks.number(name, value, closed="right")
+
+
+def _recipe(model: Any, early_stopping: bool) -> Recipe:
+    rate = checks.number("learning_rate_init", model.learning_rate_init, closed="neither")
+    nesterov = checks.flag("nesterovs_momentum", model.nesterovs_momentum)
+    sgd = SGD(rate, momentum=model.momentum, nesterov=nesterov, weight_decay=model.weight_decay)
+    adam = Adam(
+        rate, beta_1=model.beta_1, beta_2=model.beta_2, epsilon=model.epsilon, weight_decay=model.weight_decay
+    )
+    schedule = checks.one_of(
+        "learning_rate", model.learning_rate, ("constant", "invscaling", "adaptive", "cosine")
+    )
+    monitor = checks.one_of("monitor", model.monitor, ("score", "loss"))
+    evaluations, patience = checks.whole_number("max_fun", model.max_fun), model.n_iter_no_change
+    return Recipe(
+        sgd if model.solver == "sgd" else adam,
+        epochs=checks.whole_number("max_iter", model.max_iter),
+        batch_size=_AUTO_BATCH
+        if model.batch_size == "auto"
+        else checks.whole_number("batch_size", model.batch_size),
+        shuffle=checks.flag("shuffle", model.shuffle),
+        penalty=checks.number("alpha", model.alpha),
+        max_norm=_limit("max_grad_norm", model.max_grad_norm),
+        label_smoothing=checks.number("label_smoothing", getattr(model, "label_smoothing", 0.0), 0, 1),
+        # As in scikit-learn, only SGD follows invscaling and adaptive.
+        schedule=schedule if model.solver == "sgd" or schedule == "cosine" else "constant",
+        power_t=checks.number("power_t", model.power_t),
+        monitor=monitor if early_stopping else "training",
+        tol=checks.number("tol", model.tol),
+        patience=math.inf if patience == math.inf else checks.whole_number("n_iter_no_change", patience),
+        max_time=_limit("max_time", model.max_time),
+        verbose=bool(model.verbose),
+        lbfgs_evaluations=evaluations if model.solver == "lbfgs" else 0,
+    )

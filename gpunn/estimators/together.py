@@ -1,0 +1,88 @@
+"""Fitting many estimators at once, in stacks."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+from sklearn.base import is_classifier
+from sklearn.exceptions import FitFailedWarning
+
+from gpunn.estimators.base import NOTHING, BaseMLP, warn_if_unconverged
+from gpunn.estimators.inputs import Problem
+from gpunn.model import keeping_model_on_interrupt
+from gpunn.training.job import Job
+from gpunn.training.loop import Oversight, train
+from gpunn.training.ranks import ALONE
+
+Model = TypeVar("Model", bound=BaseMLP)
+
+
+def check_ours(name: str, model: object) -> None:
+    if not isinstance(model, BaseMLP):
+        raise ValueError(
+            f"{name} is a {type(model).__module__}.{type(model).__qualname__}, which gpunn cannot train. "
+            "Use gpunn.MLPClassifier or gpunn.MLPRegressor."
+        )
+
+
+def read_for(models: Sequence[BaseMLP], training: tuple[Any, Any, Any]) -> Problem:
+    """Read the data once, as the model with the narrowest range of numbers would."""
+    reader = min(models, key=lambda model: model.precision == "float64")
+    return reader._read(training, NOTHING, ALONE, reader._goes_on())
+
+
+def fit_on_problems(
+    models: Sequence[BaseMLP], problems: Sequence[Problem], shows_progress: bool = True
+) -> list[Job]:
+    """Fit each model on its problem. One whose job ends with an `error` has not been given the result."""
+    jobs = [model._begin(problem, ALONE, model._goes_on()) for model, problem in zip(models, problems)]
+
+    def publish() -> None:
+        for model, job in zip(models, jobs):
+            if not job.error:
+                model._conclude(job)
+
+    with keeping_model_on_interrupt(jobs, publish):
+        train(jobs, Oversight(independent=True, shows_progress=shows_progress))
+    publish()
+    return jobs
+
+
+def fit_together(models: Iterable[Model], X: Any, y: Any, sample_weight: Any = None) -> list[Model]:
+    """Fit these estimators in place, and return them. Each ends as if it had been fitted alone.
+
+    Those that share layer sizes, activation, loss, solver, batch size, device, precision and engine
+    train as one stack. One that diverges is named in a `FitFailedWarning` and left as it was.
+    """
+    if not isinstance(models, Iterable):
+        raise ValueError(f"models is a {type(models).__name__}. Give a list of estimators.")
+    listed = list(models)
+    if not listed:
+        raise ValueError("models is empty. Give a list of gpunn.MLPClassifier or of gpunn.MLPRegressor.")
+    for number, model in enumerate(listed):
+        check_ours(f"models[{number}]", model)
+        if is_classifier(model) != is_classifier(listed[0]):
+            raise ValueError(
+                f"models[0] and models[{number}] mix classifiers and regressors. Fit each kind apart."
+            )
+        model._settings()
+    if len(set(map(id, listed))) < len(listed):
+        raise ValueError(
+            "models holds the same estimator twice. Give each place its own, with sklearn.base.clone."
+        )
+    before = [dict(vars(model)) for model in listed]
+    with contextlib.ExitStack() as undo:
+        for model in listed:
+            undo.enter_context(model._fitting())
+        jobs = fit_on_problems(listed, [read_for(listed, (X, y, sample_weight))] * len(listed))
+    for model, job, attributes in zip(listed, jobs, before):
+        if job.error:
+            model._put_back(attributes)
+    for number, job in enumerate(jobs):
+        if job.error:
+            warnings.warn(f"models[{number}] was left as it was. {job.error}", FitFailedWarning, stacklevel=2)
+    warn_if_unconverged(jobs)
+    return listed
