@@ -26,7 +26,7 @@ def _relu(do: Calls, u: Array, h: Array) -> None:
 
 
 def _relu_slope(do: Calls, u: Array, h: Array) -> Array:
-    return do(np.greater_equal, u, 0.0, out=do.scratch(u, dtype=bool))
+    return do.copy(do(np.greater_equal, u, 0.0, out=do.scratch(u, dtype=bool)), out=do.scratch(u))
 
 
 def _leaky_relu(do: Calls, u: Array, h: Array) -> None:
@@ -34,7 +34,7 @@ def _leaky_relu(do: Calls, u: Array, h: Array) -> None:
 
 
 def _leaky_relu_slope(do: Calls, u: Array, h: Array) -> Array:
-    return do(np.maximum, _relu_slope(do, u, h), np.array(LEAK, u.dtype), out=do.scratch(u))
+    return do(np.maximum, _relu_slope(do, u, h), LEAK, out=do.scratch(u))
 
 
 def sigmoid(do: Calls, u: Array, h: Array) -> Array:

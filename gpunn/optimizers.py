@@ -49,15 +49,14 @@ class SGD:
         return 1.0
 
     @staticmethod
-    def _record(do: Calls, theta: Array, g: Array, moments: Array, settings: Array, rate: Array) -> None:
-        """Overwrites g."""
+    def _record(do: Calls, theta: Array, g: Array, moments: Array, settings: Array, descent: Array) -> None:
+        """`descent` is −r."""
         momentum, velocity = float(settings[Setting.MOMENTUM]), moments[0]
-        do(np.multiply, g, rate, out=g)
-        do(np.subtract, do(np.multiply, velocity, momentum, out=velocity), g, out=velocity)
-        change = velocity
+        do.scale(velocity, momentum)
+        do.add_multiple(velocity, descent, g)
+        do.add_multiple(theta, momentum if settings[Setting.NESTEROV] else 1.0, velocity)
         if settings[Setting.NESTEROV]:
-            change = do(np.subtract, do(np.multiply, velocity, momentum, out=do.scratch(g)), g, out=g)
-        do(np.add, theta, change, out=theta)
+            do.add_multiple(theta, descent, g)
 
 
 @dataclass(frozen=True)
@@ -93,21 +92,21 @@ class Adam:
     @staticmethod
     def _correction(settings: Array, steps: Array) -> Array:
         """What the learning rate is multiplied by at each of these steps, (S, M)."""
-        beta_1, beta_2 = settings[:, Setting.MOMENTUM], settings[:, Setting.BETA_2]
-        return np.sqrt(1 - beta_2**steps) / (1 - beta_1**steps)
+        logs = np.log(np.maximum(settings[:, [Setting.MOMENTUM, Setting.BETA_2]].T, 1e-300))
+        first, second = -np.expm1(np.maximum(steps * logs[:, None], -50))  # 1 − βᵗ, with no slow underflow
+        return np.sqrt(second) / first
 
     @staticmethod
-    def _record(do: Calls, theta: Array, g: Array, moments: Array, settings: Array, rate: Array) -> None:
-        """Overwrites g."""
+    def _record(do: Calls, theta: Array, g: Array, moments: Array, settings: Array, descent: Array) -> None:
+        """`descent` is −r with the correction. Overwrites g."""
         beta_1, beta_2 = float(settings[Setting.MOMENTUM]), float(settings[Setting.BETA_2])
         m, v = moments
-        share = do(np.multiply, g, 1 - beta_1, out=do.scratch(g))
-        do(np.add, do(np.multiply, m, beta_1, out=m), share, out=m)
-        do(np.multiply, do(np.square, g, out=g), 1 - beta_2, out=g)
-        do(np.add, do(np.multiply, v, beta_2, out=v), g, out=v)
+        do.scale(m, beta_1)
+        do.add_multiple(m, 1 - beta_1, g)
+        do.scale(v, beta_2)
+        do.add_multiple(v, 1 - beta_2, do(np.square, g, out=g))
         do(np.add, do(np.sqrt, v, out=g), float(settings[Setting.EPSILON]), out=g)
-        do(np.multiply, do(np.divide, m, g, out=g), rate, out=g)
-        do(np.subtract, theta, g, out=theta)
+        do.add_multiple(theta, descent, do(np.divide, m, g, out=g))
 
 
 Optimizer: TypeAlias = SGD | Adam

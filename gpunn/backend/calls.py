@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,13 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+@cache
+def _blas(name: str, dtype: np.dtype[Any]) -> Any:
+    from scipy.linalg import get_blas_funcs  # slow to import, and prediction has no need of it
+
+    return get_blas_funcs(name, dtype=dtype)
+
+
 class Calls:
     """`do(np.add, a, 1.0, out=b)` records that call; `do.replay()` makes all that were recorded."""
 
@@ -37,6 +44,19 @@ class Calls:
         else:
             self.recorded.append(partial(function, *operands, out=out, **keywords))
         return out
+
+    def copy(self, x: Array, out: Array) -> Array:
+        """Casting in a call of its own is faster than mixing types in a ufunc."""
+        self.recorded.append(partial(out.__setitem__, ..., x))
+        return out
+
+    def scale(self, x: Array, factor: Any) -> None:
+        """x *= factor for a contiguous vector. BLAS does this, and the next, in half of NumPy's time."""
+        self.recorded.append(partial(_blas("scal", x.dtype), factor, x))
+
+    def add_multiple(self, y: Array, factor: Any, x: Array) -> None:
+        """y += factor · x for contiguous vectors."""
+        self.recorded.append(partial(_blas("axpy", x.dtype), x, y, len(x), factor))
 
     def scratch(self, like: Array, name: str = "", dtype: Any = None) -> Array:
         """A buffer shaped as `like`, shared by all who ask for that shape and name."""

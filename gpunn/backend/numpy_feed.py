@@ -9,7 +9,7 @@ from gpunn.backend.calls import aligned_zeros
 from gpunn.backend.numpy_sparse import SparseInputs
 from gpunn.backend.ops import Epoch, Plan, Task
 
-_BLOCK_ELEMENTS = 1 << 15
+_BLOCK_ELEMENTS = 1 << 16
 
 
 def scale_into(out: Array, values: Array, scaling: Array) -> None:
@@ -18,6 +18,11 @@ def scale_into(out: Array, values: Array, scaling: Array) -> None:
         out[...] = values
     else:  # in float64, so that a column with a large mean keeps its digits
         np.multiply(values - scaling[:, :1], scaling[:, 1:], out=out, casting="same_kind")
+
+
+def _can_take(array: Array) -> bool:
+    """On anything but aligned rows in C order, `take` would first copy the whole array."""
+    return bool(array.flags.c_contiguous and array.flags.aligned)
 
 
 class HostFeed:
@@ -31,11 +36,10 @@ class HostFeed:
         self._slots = [
             (None if self._sparse else self._input_block[i], self._truth_block[i]) for i in range(self._span)
         ]
-        # On anything but aligned rows in C order, `take` would first copy the whole array.
-        takes = not self._sparse and X.flags.c_contiguous and X.flags.aligned
+        takes = not self._sparse and _can_take(X)
         shape = self._span, task.stack.models, task.batch, X.shape[1]
         self._taken = np.empty(shape, X.dtype) if takes else None
-        self._classes = np.arange(truth.shape[1] - 2, dtype=np.int32)
+        self._classes = np.arange(truth.shape[1] - 2, dtype=np.int32)[:, None]
 
     def _block(self, buffer: Array) -> Array:
         if buffer is None or self._span == 1:
@@ -61,25 +65,26 @@ class HostFeed:
     def _fill(self, steps: slice) -> None:
         rows, targets = self._order[steps], self._task.data.targets
         weights = rows >= 0 if self._epoch.weights is None else self._epoch.weights[steps]
-        self._fill_inputs(rows, weights != 0)
-        truth, values = self._truth_block[: len(rows)], targets[rows]
-        if targets.ndim == 1:
-            values = values[..., None] == self._classes
-        scale_into(truth[:, :, :-2].mT, values, self._task.stack.target_scaling)
+        blank = None if weights.all() else weights == 0
+        self._fill_inputs(rows, blank)
+        truth, scaling = self._truth_block[: len(rows)], self._task.stack.target_scaling
+        values = targets.take(rows, 0) if _can_take(targets) else targets[rows]
+        values = (values[:, :, None] == self._classes).mT if targets.ndim == 1 else values
+        scale_into(truth[:, :, :-2].mT, values, scaling)
         truth[:, :, -2] = weights
-        np.multiply(weights, self._epoch.plan[steps, :, Plan.SHARE, None], out=truth[:, :, -1])
-        if not weights.all():
-            truth.mT[weights == 0] = 0
+        np.multiply(truth[:, :, -2], self._epoch.plan[steps, :, Plan.SHARE, None], out=truth[:, :, -1])
+        if blank is not None:
+            truth.mT[blank] = 0
 
-    def _fill_inputs(self, rows: Array, live: Array) -> None:
+    def _fill_inputs(self, rows: Array, blank: Array) -> None:
         """Rows of weight zero are blanked: whatever they hold must not overflow into the sums."""
         X = self._task.data.X
         if self._sparse:
             for model, own in enumerate(rows[0]):
-                self._sparse.hold(model, X[own], live[0, model])
+                self._sparse.hold(model, X[own], None if blank is None else ~blank[0, model])
             return
         values = X[rows] if self._taken is None else X.take(rows, 0, self._taken[: len(rows)], "clip")
         inputs = self._input_block[: len(rows), :, :, 1:]
         scale_into(inputs, values, self._task.stack.input_scaling)
-        if not live.all():
-            inputs[~live] = 0
+        if blank is not None:
+            inputs[blank] = 0

@@ -25,6 +25,7 @@ class NumpyOps:
         self.stack, self.batch = stack, batch
         self.do = Calls()
         self.recorded = self.do.recorded
+        self.weighing: list[object] = []  # the calls that change nothing where every row's weight is 1
         self.theta = stack.layout.theta(stack.parameters)
         self._features, self._outputs = stack.architecture.sizes[0], stack.architecture.sizes[-1]
         # One buffer, so that one copy a step fills it: targets, row weights, and weights in the totals.
@@ -111,7 +112,12 @@ class NumpyOps:
         terms, delta = self._matrix(self._outputs), self._matrix(self._outputs)
         LOSSES[architecture.loss].record(self.do, u, self.targets, terms, delta, architecture.loss_parameter)
         self._add_to_total(Total.LOSS, terms)
-        return self.do(np.multiply, delta, self.weights, out=delta)
+        return self._weigh(delta, self.weights)
+
+    def _weigh(self, values: Array, weights: Array) -> Array:
+        self.do(np.multiply, values, weights, out=values)
+        self.weighing.append(self.recorded[-1])
+        return values
 
     def score(self, u: Array, scale: Array) -> None:
         """Add to the totals 1 for each row classified rightly, or its squared errors times `scale`."""
@@ -129,10 +135,10 @@ class NumpyOps:
             chosen, true = (do.scratch(u, name, bool) for name in ("chosen", "true"))
             do(np.equal, do(np.greater, u, 0.0, out=chosen), do(np.greater, t, 0.5, out=true), out=chosen)
             terms = do(np.logical_and.reduce, chosen, out=row, axis=1, keepdims=True)
-        self._add_to_total(Total.SCORE, terms)
+        self._add_to_total(Total.SCORE, do.copy(terms, out=self._matrix(terms.shape[1])))
 
     def _add_to_total(self, total: Total, terms: Array) -> None:
-        weighted = self.do(np.multiply, terms, self._truth[:, -1:], out=self._matrix(terms.shape[1]))
+        weighted = self._weigh(terms, self._truth[:, -1:])
         running = self._matrix(terms.shape[1])
         self._totalled.append((total, self.do(np.add, running, weighted, out=running)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from gpunn.architecture import Array
 from gpunn.backend.ops import Epoch, Task
@@ -27,6 +28,9 @@ class Engine(ABC):
     @abstractmethod
     def totals(self) -> Array:
         """The sums since the epoch began, (M, `Total`), on the host."""
+
+    def meanwhile(self, work: Callable[[], None]) -> None:  # noqa: B027
+        """Host work that is done by the end of `totals` if that costs this epoch nothing, or else not at all."""
 
     def wait(self) -> None:  # noqa: B027
         """Until the device has done what it was given."""

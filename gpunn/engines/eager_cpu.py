@@ -11,7 +11,7 @@ from gpunn import backprop
 from gpunn.architecture import Array
 from gpunn.backend.arrays import row_chunks
 from gpunn.backend.numpy_ops import NumpyOps
-from gpunn.backend.ops import Epoch, Task
+from gpunn.backend.ops import Epoch, Task, Walk
 from gpunn.engines.base import Engine, step_flops
 
 _FLOPS_PER_CALL = 4e9
@@ -24,15 +24,17 @@ class EagerCpu(Engine):
         step(self.ops)
         self.steps_per_call = max(1, int(_FLOPS_PER_CALL / task.stack.models / (step_flops(task) + 3e6)))
         self._steps = task.steps
+        self._unweighted = [call for call in self.ops.recorded if call not in self.ops.weighing]
 
     def start_epoch(self, epoch: Epoch) -> None:
         self.ops.feed.start_epoch(epoch)
+        counts = epoch.order.walks[:, Walk.COUNT]
+        self._full_batches = 0 if epoch.weights is not None else int(counts.min()) // epoch.order.batch
 
     def run(self, first_step: int, n_steps: int) -> None:
-        calls = self.ops.recorded
         with np.errstate(all="ignore"):  # overflow is caught as divergence, with a better message
             for step in range(first_step + 1, first_step + n_steps + 1):
-                for call in calls:
+                for call in self._unweighted if step <= self._full_batches else self.ops.recorded:
                     call()
                 if step % _TIDY_EVERY == 0:
                     self.ops.carry_totals()

@@ -5,26 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import cupy
 import numpy as np
 
 from gpunn import backprop
 from gpunn.architecture import Array
 from gpunn.backend.cublas import Products
-from gpunn.backend.cupy_feed import DeviceFeed, StreamedFeed
 from gpunn.backend.cupy_ops import CupyOps, products_if_needed
-from gpunn.backend.ops import Epoch, Task
-from gpunn.engines.base import Engine, step_flops
+from gpunn.backend.ops import Task
+from gpunn.engines.base import step_flops
+from gpunn.engines.gpu import GpuEngine
 
 # A small card does this in about 0.1 s; in float64 it is some 32 times slower.
 _FLOPS_PER_CALL = 4e11
 _MOST_STEPS_PER_CALL = 1024
 
 
-class EagerGpu(Engine):
+class EagerGpu(GpuEngine):
     def __init__(self, task: Task, step: Callable[[Any], object] = backprop.training_step) -> None:
+        super().__init__(task)
         self.ops = CupyOps(task.stack, task.batch, self._products(task))
-        self.feed = self.ops.feed = StreamedFeed(task) if task.window_bytes else DeviceFeed(task)
+        self.ops.feed = self.feed
         step(self.ops)
         if task.stack.moments is None:
             self.ops.advance()
@@ -37,9 +37,6 @@ class EagerGpu(Engine):
 
     def _products(self, task: Task) -> Products | None:
         return products_if_needed(task.stack)
-
-    def start_epoch(self, epoch: Epoch) -> None:
-        self.feed.start_epoch(epoch)
 
     def run(self, first_step: int, n_steps: int) -> None:
         for first, count in self.feed.spans(first_step, n_steps):
@@ -54,11 +51,5 @@ class EagerGpu(Engine):
         if ends_epoch:
             self.ops.collect_totals()
 
-    def wait(self) -> None:
-        cupy.cuda.get_current_stream().synchronize()
-
-    def totals(self) -> Array:
+    def _read_totals(self) -> Array:
         return self.ops.read_totals() if self._collected else self.ops.take_totals()
-
-    def close(self) -> None:
-        self.feed.close()

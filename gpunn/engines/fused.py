@@ -10,11 +10,10 @@ import numpy as np
 
 from gpunn import dropout
 from gpunn.architecture import Array
-from gpunn.backend.cupy_feed import DeviceFeed, StreamedFeed
-from gpunn.backend.ops import Epoch, Task, Total
-from gpunn.engines.base import Engine
+from gpunn.backend.ops import Task, Total
 from gpunn.engines.fused_rules import current_limits, steps_per_launch
 from gpunn.engines.fused_source import KERNEL, THREADS, program_for
+from gpunn.engines.gpu import GpuEngine
 
 _NULL = np.uintp(0)
 
@@ -31,7 +30,7 @@ def _table(values: Array, scaling: Array) -> list[Any]:
     return [values, *steps, _NULL if scaling is None else cupy.asarray(scaling, np.float64, order="C")]
 
 
-class Fused(Engine):
+class Fused(GpuEngine):
     skips_stopped = True
 
     def __init__(self, task: Task) -> None:
@@ -40,7 +39,8 @@ class Fused(Engine):
         self.kernel = _module(program.source).get_function(KERNEL)
         self.kernel.max_dynamic_shared_size_bytes = program.shared_bytes
         self.steps_per_call = steps_per_launch(task, program, limits)
-        self._feed = feed = StreamedFeed(task) if task.window_bytes else DeviceFeed(task)
+        super().__init__(task)
+        feed = self.feed
         self._totals = cupy.zeros((stack.models, len(Total)))
         masks = [_NULL, _NULL]
         if stack.dropout is not None and stack.dropout.any():
@@ -57,21 +57,12 @@ class Fused(Engine):
             *[cupy.zeros((stack.models, 2, THREADS)), self._totals],
         )
 
-    def start_epoch(self, epoch: Epoch) -> None:
-        self._feed.start_epoch(epoch)
-
     def run(self, first_step: int, n_steps: int) -> None:
-        for first, count in self._feed.spans(first_step, n_steps):
+        for first, count in self.feed.spans(first_step, n_steps):
             if first == 0:
-                self._feed.rewind()
+                self.feed.rewind()
             arguments = (*self._arguments, np.int32(first), np.int32(count))
             self.kernel((len(self._totals),), (THREADS,), arguments, shared_mem=self.program.shared_bytes)
 
-    def wait(self) -> None:
-        cupy.cuda.get_current_stream().synchronize()
-
-    def totals(self) -> Array:
+    def _read_totals(self) -> Array:
         return self._totals.get()
-
-    def close(self) -> None:
-        self._feed.close()

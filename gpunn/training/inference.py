@@ -76,7 +76,9 @@ class Predictor:
         scaling = None if stack.input_scaling is None else device.reach(stack.input_scaling)
         return Program(ops, record, record(ops), inputs, scaling)
 
-    def chunks(self, device: Device, X: Any, record: Callable[[Any], Any], first_row: int = 0) -> Iterator[tuple[slice, Program]]:
+    def chunks(
+        self, device: Device, X: Any, record: Callable[[Any], Any], first_row: int = 0
+    ) -> Iterator[tuple[slice, Program]]:
         """The program with each chunk of X in its inputs, not yet replayed. Use it within `device.active`."""
         rows, small = X.shape[0], device is CPU and type(X) is np.ndarray
         try:

@@ -72,10 +72,11 @@ class Shuffler:
     """Each epoch's order is a shuffle of the last one's. Models that would draw the same ones share it."""
 
     def __init__(self, run: Run, count: int, shuffles: bool) -> None:
-        self.order = np.arange(count, dtype=np.int32) if run.shuffle is None else run.shuffle
+        # In NumPy's own index type, which it shuffles in two thirds of the time.
+        self.order = np.arange(count, dtype=np.intp) if run.shuffle is None else run.shuffle
         self.generator_state = run.generator  # as it was when `order` had been drawn
         self._generator = restored(run.generator) if shuffles else None
-        self._next: Array = None
+        self._next: tuple[Array, dict[str, Any]] | None = None
 
     @staticmethod
     def key(run: Run, count: int, shuffles: bool) -> Hashable:
@@ -83,10 +84,11 @@ class Shuffler:
 
     def draw_ahead(self) -> None:
         if self._generator and self._next is None:
-            self._next = self.order.copy()
-            self._generator.shuffle(self._next)
+            order = self.order.copy()
+            self._generator.shuffle(order)
+            self._next = order, state_of(self._generator)
 
     def advance(self) -> None:
-        if self._generator:
-            self.draw_ahead()
-            self.order, self._next, self.generator_state = self._next, None, state_of(self._generator)
+        self.draw_ahead()
+        if self._next:
+            (self.order, self.generator_state), self._next = self._next, None

@@ -91,6 +91,10 @@ class Trainer:
         plan, rows = plan_epoch(self.jobs, self._stack, order, weights, self._ranks)
         return Epoch(order, plan, weights), rows
 
+    def _draw_ahead(self) -> None:
+        for shuffler in self._drawing.values():
+            shuffler.draw_ahead()
+
     def run_epoch(self, on_rows: Callable[[int], None]) -> None:
         started = time.perf_counter()
         running = [model for model, job in enumerate(self.jobs) if not job.run.ended]
@@ -100,6 +104,7 @@ class Trainer:
         deadline = started + time_left if self._ranks.size == 1 else math.inf
         engine, steps, done = self._engine, len(rows), 0
         engine.start_epoch(epoch)
+        engine.meanwhile(self._draw_ahead)
         try:
             while done < steps and (time.perf_counter() < deadline or not rows[:done].any()):
                 if done:
@@ -111,9 +116,6 @@ class Trainer:
         finally:
             for job, taken in zip(self.jobs, (rows[:done] > 0).sum(axis=0).tolist()):
                 job.state.steps += taken
-        if self._device.kind == "cuda":
-            for shuffler in self._drawing.values():
-                shuffler.draw_ahead()  # while the device works
         self._end_epoch(running, rows[:done].sum(axis=0).tolist(), started)
 
     def _end_epoch(self, running: list[int], rows: list[float], started: float) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
 
@@ -27,6 +28,7 @@ from gpunn.engines.compiled.rules import WIDE_TYPES, team
 from gpunn.optimizers import OPTIMIZERS
 
 _FLOPS_PER_CALL = 1e10
+_ROWS_WORTH_A_THREAD = 5000  # shuffling them takes longer than waking one
 _KERNELS_FOR_SMALL_PRODUCTS = {"SkylakeX", "Cooperlake", "SapphireRapids"}
 
 
@@ -44,7 +46,9 @@ class Compiled(Engine):
     def __init__(self, task: Task) -> None:
         stack, X = task.stack, task.data.X
         self._task, self._held = task, [task]  # the tables hold only addresses
-        workers, shards = team(task, thread_count())
+        workers, shards = team(task, threads := thread_count())
+        self._has_spare_core = workers < threads and task.steps * task.batch >= _ROWS_WORTH_A_THREAD
+        self._host_work: list[Future[None]] = []
         recorders = self._record(workers, shards)
         self._shards = np.stack([recorder.shard for recorder in recorders])
         longest = max(len(recorder.recorded) for recorder in recorders)
@@ -150,7 +154,13 @@ class Compiled(Engine):
             if not helper.cancel():  # one that never got a core is not waited for
                 helper.result()
 
+    def meanwhile(self, work: Callable[[], None]) -> None:
+        if self._has_spare_core:
+            self._host_work.append(self._pool.submit(work))
+
     def totals(self) -> Array:
+        while self._host_work:
+            self._host_work.pop().result()
         return self._sums[:, :, : len(Total)].sum(axis=1)
 
     def close(self) -> None:

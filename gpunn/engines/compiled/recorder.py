@@ -98,9 +98,9 @@ class Recorder:
             if _storage(b)[0] and columns >= 16 and address(b) != address(self.inputs):
                 b = self._transposed(b.mT)
             if math.prod(tile) > _SMALL_PRODUCT:
-                tile_columns, tile_inner = _even_tile(columns, TUNE[0], 16), _even_tile(inner, TUNE[1], 1)
+                tile_columns, tile_inner = _even_tile(columns, 128, 16), _even_tile(inner, 144, 1)
                 tile = (
-                    _even_tile(rows, _SMALL_PRODUCT // (tile_columns * tile_inner), TUNE[2]),
+                    _even_tile(rows, _SMALL_PRODUCT // (tile_columns * tile_inner), 16),
                     tile_columns,
                     tile_inner,
                 )
@@ -123,6 +123,3 @@ class Recorder:
 
     def update(self) -> None:
         """Needs every thread's gradient, so `replay` runs it once their tables have ended."""
-
-
-TUNE = [64, 160, 16]
