@@ -40,9 +40,8 @@ def info() -> None:
     if device.kind == "cuda":
         runtime = device.xp.cuda.runtime
         gpu = runtime.getDeviceProperties(runtime.getDevice())
-        print(
-            f"device    {gpu['name'].decode()}, sm_{gpu['major']}{gpu['minor']}, {gpu['totalGlobalMem'] / 2**30:.0f} GiB"
-        )
+        memory = gpu["totalGlobalMem"] / 2**30
+        print(f"device    {gpu['name'].decode()}, sm_{gpu['major']}{gpu['minor']}, {memory:.0f} GiB")
     else:
         blas = ", ".join(f"{lib.internal_api} {lib.version}" for lib in blas_libraries().lib_controllers)
         print(f"device    CPU ({platform.machine()}), {thread_count()} threads, {blas or 'built-in BLAS'}")

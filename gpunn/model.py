@@ -6,16 +6,22 @@ import contextlib
 import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpunn import checks, files
 from gpunn.files import PathLike
 from gpunn.state import State
 from gpunn.training.job import Job
-from gpunn.training.loop import Oversight
+from gpunn.training.loop import Oversight, train
 from gpunn.training.placement import Placement
 from gpunn.training.ranks import Ranks
 from gpunn.training.rows import Rows, fingerprint
+
+
+class RunOptions(NamedTuple):
+    callback: Any = None
+    checkpoint: PathLike | None = None
+    interval: float = 60.0
 
 
 class Saveable:
@@ -45,38 +51,48 @@ class Saveable:
         vars(self).clear()
         vars(self).update(attributes)
 
-    def _oversight(
+    def _train(
         self,
+        jobs: Sequence[Job],
         ranks: Ranks,
+        options: RunOptions,
         publish: Callable[[], None],
-        callback: Callable[[], object] | None,
-        checkpoint: PathLike | None,
-        checkpoint_interval: float,
-    ) -> Oversight:
-        """`publish` shows the fit's present state on the model."""
-        interval = checks.number("checkpoint_interval", checkpoint_interval)
-        if checkpoint is None:
-            return Oversight(callback, ranks=ranks)
-        if not ranks.rank:
-            files.check_writable("checkpoint", checkpoint)
-        path = os.path.abspath(checkpoint)
+        published: Callable[[], Sequence[State]],
+        shows_progress: bool = True,
+    ) -> None:
+        """`publish` shows the jobs' states on the model, and `published` reads them back with any edits."""
+        callback, oversight = options.callback, Oversight(ranks=ranks, shows_progress=shows_progress)
+        oversight.save_interval = interval = checks.number("checkpoint_interval", options.interval)
+
+        def call_back() -> object:
+            publish()
+            answer = callback(self)
+            for job, state in zip(jobs, published()):
+                job.state.parameters[...] = state.parameters
+            return answer
 
         def save() -> None:
             publish()
             files.write(path, self._encode(True) | {"checkpoint_interval": interval})
 
-        return Oversight(callback, save, interval, ranks)
+        if callback is not None:
+            if not callable(callback):
+                raise ValueError(f"callback={callback!r} cannot be called. Give a function of the model.")
+            oversight.callback = call_back
+        if options.checkpoint is not None:
+            if not ranks.rank:
+                files.check_writable("checkpoint", options.checkpoint)
+            path, oversight.save = os.path.abspath(options.checkpoint), save
+        with keeping_model_on_interrupt(jobs, publish):
+            train(jobs, oversight)
+        if error := next((job.error for job in jobs if job.error), None):
+            raise error
 
-    def _resumed_checkpoint(
-        self, path: PathLike | None, interval: float | None
-    ) -> tuple[PathLike | None, float]:
+    def _resuming(self, callback: Any, path: PathLike | None, interval: float | None) -> RunOptions:
         own_path, own_interval = self._checkpoint or (None, 60.0)
-        return own_path if path is None else path, own_interval if interval is None else interval
-
-
-def check_callback(callback: object) -> None:
-    if callback is not None and not callable(callback):
-        raise ValueError(f"callback={callback!r} cannot be called. Give a function that takes the model.")
+        return RunOptions(
+            callback, own_path if path is None else path, own_interval if interval is None else interval
+        )
 
 
 @contextlib.contextmanager
@@ -91,9 +107,7 @@ def keeping_model_on_interrupt(jobs: Sequence[Job], publish: Callable[[], None])
         raise
 
 
-def resumed_job(
-    state: State, placement: Placement, rows: Rows, validation: Rows | None, ranks: Ranks, digest: str = ""
-) -> Job:
+def resumed_job(state: State, placement: Placement, rows: Rows, validation: Rows | None, ranks: Ranks) -> Job:
     """The job that a checkpoint's state was taken from, if this is the data that it had."""
     if state.run is None or not state.run.fingerprint:
         raise ValueError("This model holds no run to resume. Load the file that fit(checkpoint=...) wrote.")
@@ -104,7 +118,7 @@ def resumed_job(
         )
     state = state.copy()
     state.run = copy.copy(runs[ranks.rank])
-    if state.run.fingerprint != (digest or fingerprint(rows, validation)):
+    if state.run.fingerprint != fingerprint(rows, validation):
         raise ValueError(
             "The data differs from what the checkpoint was trained on. Pass the same X, y, weights and "
             "validation data, in the same order; to train on other data, use fit."

@@ -17,13 +17,12 @@ from gpunn.backend.device import weight_type
 from gpunn.backend.ops import Dataset
 from gpunn.files import PathLike
 from gpunn.losses import LOSSES, loss_parameter
-from gpunn.model import Saveable, check_callback, keeping_model_on_interrupt, resumed_job
+from gpunn.model import RunOptions, Saveable, resumed_job
 from gpunn.optimizers import SGD, Adam, Optimizer
 from gpunn.state import FORMAT_VERSION, History, Progress, State, check_version
 from gpunn.training import inspection, randomness, reading
 from gpunn.training.inference import Predictor
 from gpunn.training.job import Job, Recipe, begin_run
-from gpunn.training.loop import train
 from gpunn.training.placement import Placement, settle_here
 from gpunn.training.ranks import Ranks
 from gpunn.training.rows import Rows
@@ -41,7 +40,7 @@ def flatten_theta(theta: Any, dtype: np.dtype[Any]) -> tuple[tuple[int, ...], Ar
             )
         if i and matrix.shape[1] != 1 + (units := len(matrices[i - 1])):
             raise ValueError(
-                f"theta[{i}] has shape {matrix.shape}, which does not chain with theta[{i - 1}]'s {units} units. "
+                f"theta[{i}] has shape {matrix.shape}, which does not chain with the {units} units below. "
                 f"Give it {1 + units} columns: the bias, then one for each of those units."
             )
         reading.check_finite(f"theta[{i}]", matrix, dtype)
@@ -103,7 +102,7 @@ class Network(Saveable):
         loss: str = "cross_entropy",
         **options: Any,
     ) -> Network:
-        """A network with copies of these matrices, each (units, 1 + inputs). `options` are the constructor's."""
+        """With copies of these matrices, each (units, 1 + inputs), and the constructor's options."""
         sizes, _ = flatten_theta(theta, np.dtype(np.float64))
         network = cls(sizes, activation, loss, **options)
         network.theta = list(theta)
@@ -235,8 +234,8 @@ class Network(Saveable):
             begin_run(
                 state, Recipe(optimizer, *counts, checks.flag("shuffle", shuffle)), placement, generator
             )
-            return self._train(
-                Job(state, placement, *shares), ranks, callback, checkpoint, checkpoint_interval
+            return self._run(
+                Job(state, placement, *shares), ranks, RunOptions(callback, checkpoint, checkpoint_interval)
             )
 
     def resume(
@@ -253,34 +252,20 @@ class Network(Saveable):
         checkpoint_interval: float | None = None,
         comm: Any = None,
     ) -> History:
-        """Finish the fit that a loaded checkpoint was in, given the same data. It goes on saving to that file."""
+        """Finish the fit that a loaded checkpoint was in, given the same data, saving to the same file."""
         self._current()
         with self._fitting(comm) as ranks:
             shares = self._read_both((X, T, sample_weight), (X_val, y_val, sample_weight_val))
             job = resumed_job(self._state, Placement.of(self), *shares, ranks)
-            return self._train(
-                job, ranks, callback, *self._resumed_checkpoint(checkpoint, checkpoint_interval)
-            )
+            return self._run(job, ranks, self._resuming(callback, checkpoint, checkpoint_interval))
 
-    def _train(
-        self, job: Job, ranks: Ranks, callback: Any, checkpoint: PathLike | None, interval: float
-    ) -> History:
+    def _run(self, job: Job, ranks: Ranks, options: RunOptions) -> History:
         def publish() -> None:
             job.state.generator, self.engine_ = job.run.generator, job.engine or getattr(self, "engine_", "")
             self._hold(job.state)
 
-        def call_back() -> object:
-            publish()
-            answer = callback(self)
-            job.state.parameters[...] = self._current().parameters
-            return answer
-
-        check_callback(callback)
         earlier = self._state.parameters
-        with keeping_model_on_interrupt([job], publish):
-            train([job], self._oversight(ranks, publish, callback and call_back, checkpoint, interval))
-        if job.error:
-            raise job.error
+        self._train([job], ranks, options, publish, lambda: [self._current()])
         keep_buffer(job.state, earlier)
         publish()
         return self.history_
@@ -320,6 +305,6 @@ class Network(Saveable):
 
 def keep_buffer(state: State, earlier: Array) -> None:
     """Move a finished fit's parameters into the buffer it began from, so that views of that stay live."""
-    if earlier.shape == state.parameters.shape and earlier.dtype == state.parameters.dtype:
+    if earlier is not None and earlier.dtype == state.parameters.dtype:
         earlier[...] = state.parameters
         state.parameters = earlier

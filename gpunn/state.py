@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import math
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 from gpunn.architecture import Architecture, Array
@@ -91,7 +91,7 @@ class State:
     def decode(cls, encoded: dict[str, Any]) -> State:
         shape, progress = encoded["architecture"], encoded["progress"]
         tuples = {name: tuple(shape[name]) for name in ("sizes", "activations")}
-        parts = {
+        parts: dict[str, Any] = {
             "architecture": Architecture(**shape | tuples),
             "dropout": tuple(encoded["dropout"]),
             "progress": Progress(**progress | {"history": History(**progress["history"])}),
@@ -112,7 +112,7 @@ class State:
 
 
 def _decode_run(encoded: dict[str, Any]) -> Run:
-    return Run(**encoded | {"other_ranks": [_decode_run(run) for run in encoded["other_ranks"]]})
+    return replace(Run(**encoded), other_ranks=[_decode_run(run) for run in encoded["other_ranks"]])
 
 
 def _plain(value: Any) -> Any:

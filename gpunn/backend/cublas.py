@@ -78,7 +78,8 @@ class Products:
         self._one, self._zero = ctypes.pointer(scalar(1)), ctypes.pointer(scalar(0))
         # With no workspace of ours, cuBLAS would add allocations to a graph. These are its advised sizes.
         advised = (32 if int(device.compute_capability) >= 90 else 4) << 20
-        self._workspace = cupy.empty(min(advised, device.mem_info[1] // 64), cupy.uint8)
+        memory = cupy.get_default_memory_pool().get_limit() or device.mem_info[1]
+        self._workspace = cupy.empty(min(advised, memory // 64), cupy.uint8)
         self._identity = object()
 
     def _bind(self) -> None:

@@ -32,6 +32,11 @@ def upload(array: Any) -> Any:
     return result
 
 
+def read_back(array: Array) -> Array:
+    """Through pinned memory, where the host waits once; a pageable copy waits by itself too."""
+    return array.get(out=cupyx.empty_like_pinned(array)).copy()
+
+
 class _DeviceCsr:
     """Three plain arrays: CuPy's own sparse type would need cuSPARSE."""
 

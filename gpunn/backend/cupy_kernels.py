@@ -7,7 +7,7 @@ T is the type of the weights, and H that of the products' operands. B and all ex
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 
@@ -64,7 +64,8 @@ def gather(sparse: bool, labels: bool, weighted: bool, scales_inputs: bool, scal
             T value = 0;
             if (weight_at(place) != 0) {{
                 const auto stored = {value};
-                value = {_flag(scales_inputs)} ? T(scaled(stored, input_scaling, model, features, f)) : T(stored);
+                value = {_flag(scales_inputs)} ? T(scaled(stored, input_scaling, model, features, f))
+                                               : T(stored);
             }}
             inputs[(place + model * (B - rows)) * padded_features + 1 + f] = H(value);
         }} else if ((j -= M * rows * features) < M * K * rows) {{
@@ -110,7 +111,9 @@ def activate(activation: str, drops: bool) -> Any:
     return cupy.ElementwiseKernel(
         f"{_LAYER}, int64 h_rows",
         "raw H h",
-        f"{_locate(drops)} h[(model * h_rows + 1) * B + within] = H(activation::{activation}::value(u[at]) * mask);",
+        f"""{_locate(drops)}
+        h[(model * h_rows + 1) * B + within] = H(activation::{activation}::value(u[at]) * mask);
+        """,
         f"gpunn_{activation}",
         preamble=source("activations.cuh", "dropout.cuh"),
     )
@@ -156,7 +159,8 @@ def score(name: str) -> Any:
         f"{_ROW}, raw T scale",
         "float64 sum",
         f"""{_LOCATE_ROW}
-        if (weight != 0) sum += counts * loss::{name}::score(&u[first], &targets[first], &scale[model * K], B, K);
+        if (weight != 0)
+            sum += counts * loss::{name}::score(&u[first], &targets[first], &scale[model * K], B, K);
         """,
         f"gpunn_{name}_score",
         preamble=source("losses.cuh"),
@@ -186,7 +190,8 @@ def update(optimizer: str, penalised: bool, clipped: bool, copies: bool) -> Any:
             const long long at = model * P + p;
             const T before = theta[at];
             const bool weight = is_weight[p];
-            const T after = updated<optimizer::{optimizer}>(step, before, weight, gradient[at], &moments[at], M * P);
+            const T after = updated<optimizer::{optimizer}>(
+                step, before, weight, gradient[at], &moments[at], M * P);
             theta[at] = after;
             if ({_flag(copies)}) operands[at] = H(after);
             if (weight) sum += before * before;
@@ -198,26 +203,33 @@ def update(optimizer: str, penalised: bool, clipped: bool, copies: bool) -> Any:
     )
 
 
+class Raw(NamedTuple):
+    """A RawKernel, named by its template's arguments."""
+
+    source: str
+    name: str
+
+    def __call__(self, *launch: Any) -> None:
+        _module(self).get_function(self.name)(*launch)
+
+
 @cache
-def raw_module(files: tuple[str, ...], name: str) -> Any:
-    bfloat16 = "#include <cuda_bf16.h>\n" if C_TYPES["bfloat16"] in name else ""
-    return cupy.RawModule(code=bfloat16 + source(*files), options=("--std=c++17",), name_expressions=[name])
+def _module(kernel: Raw) -> Any:
+    return cupy.RawModule(code=kernel.source, options=("--std=c++17",), name_expressions=[kernel.name])
 
 
-def _raw(files: tuple[str, ...], name: str) -> Any:
-    return raw_module(files, name).get_function(name)
-
-
-def many_outputs(name: str, dtype: str, operand: str) -> Any:
-    arguments = (
-        f"loss::{name}, {C_TYPES[dtype]}, {C_TYPES[operand]}, {MANY_OUTPUTS_ROWS}, {MANY_OUTPUTS_LANES}"
+def many_outputs(name: str, dtype: str, operand: str) -> Raw:
+    types = f"{C_TYPES[dtype]}, {C_TYPES[operand]}"
+    header = "#include <cuda_bf16.h>\n" if operand == "bfloat16" else ""
+    return Raw(
+        header + source("team.cuh", "losses.cuh", "many_outputs.cu"),
+        f"many_outputs<loss::{name}, {types}, {MANY_OUTPUTS_ROWS}, {MANY_OUTPUTS_LANES}>",
     )
-    return _raw(("team.cuh", "losses.cuh", "many_outputs.cu"), f"many_outputs<{arguments}>")
 
 
-def take_totals() -> Any:
-    return _raw(("team.cuh", "optimizers.cuh", "sums.cu"), "take_totals")
+def take_totals() -> Raw:
+    return Raw(source("team.cuh", "optimizers.cuh", "sums.cu"), "take_totals")
 
 
-def gradient_squares(dtype: str) -> Any:
-    return _raw(("team.cuh", "optimizers.cuh", "sums.cu"), f"gradient_squares<{C_TYPES[dtype]}>")
+def gradient_squares(dtype: str) -> Raw:
+    return Raw(source("team.cuh", "optimizers.cuh", "sums.cu"), f"gradient_squares<{C_TYPES[dtype]}>")

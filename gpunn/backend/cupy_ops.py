@@ -14,7 +14,7 @@ from gpunn import dropout
 from gpunn.architecture import Array
 from gpunn.backend import cupy_kernels as kernels
 from gpunn.backend.cublas import Products
-from gpunn.backend.cupy_feed import DeviceFeed
+from gpunn.backend.cupy_feed import DeviceFeed, read_back
 from gpunn.backend.ops import Plan, Stack, Total
 
 _FEW_OUTPUTS = 32  # up to here one thread takes a whole row's loss
@@ -22,7 +22,7 @@ _UPDATE_THREADS = 1 << 18  # fills the largest device, and bounds the running su
 _MOST_PARTS = 128
 
 
-def _operand_type(stack: Stack) -> np.dtype[Any]:
+def _operand_type(stack: Stack) -> Any:
     if stack.precision != "bfloat16":
         return stack.dtype
     import ml_dtypes
@@ -188,7 +188,7 @@ class CupyOps:
         kernels.take_totals()(grid, (kernels.SUM_THREADS,), arguments)
 
     def read_totals(self) -> Array:
-        return self._totals.get().sum(axis=2)
+        return read_back(self._totals).sum(axis=2)
 
     def take_totals(self) -> Array:
         self.collect_totals()

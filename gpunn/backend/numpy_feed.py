@@ -29,7 +29,7 @@ class HostFeed:
     def __init__(self, task: Task, inputs: Array, truth: Array, now: Array) -> None:
         self._task, self._truth, self._now = task, truth, now
         self._sparse = inputs if isinstance(inputs, SparseInputs) else None
-        self._inputs = None if self._sparse else inputs.mT
+        self._inputs: Array = None if self._sparse else inputs.mT
         X, elements = task.data.X, truth.size + (0 if self._sparse else inputs.size)
         self._span = 1 if self._sparse else min(task.steps, max(1, _BLOCK_ELEMENTS // elements))
         self._input_block, self._truth_block = self._block(self._inputs), self._block(truth)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -98,7 +98,7 @@ class Stack:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.parameters.dtype)
+        return cast("np.dtype[Any]", self.parameters.dtype)
 
     @property
     def penalised(self) -> bool:

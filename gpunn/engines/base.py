@@ -30,7 +30,7 @@ class Engine(ABC):
         """The sums since the epoch began, (M, `Total`), on the host."""
 
     def meanwhile(self, work: Callable[[], None]) -> None:  # noqa: B027
-        """Host work that is done by the end of `totals` if that costs this epoch nothing, or else not at all."""
+        """Host work to do before `totals` returns, if it costs this epoch nothing; else it is dropped."""
 
     def wait(self) -> None:  # noqa: B027
         """Until the device has done what it was given."""

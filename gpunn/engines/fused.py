@@ -10,6 +10,7 @@ import numpy as np
 
 from gpunn import dropout
 from gpunn.architecture import Array
+from gpunn.backend.cupy_feed import read_back
 from gpunn.backend.ops import Task, Total
 from gpunn.engines.fused_rules import current_limits, steps_per_launch
 from gpunn.engines.fused_source import KERNEL, THREADS, program_for
@@ -65,4 +66,4 @@ class Fused(GpuEngine):
             self.kernel((len(self._totals),), (THREADS,), arguments, shared_mem=self.program.shared_bytes)
 
     def _read_totals(self) -> Array:
-        return self._totals.get()
+        return read_back(self._totals)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -19,22 +18,18 @@ from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import weight_type
 from gpunn.backend.ops import Dataset
 from gpunn.estimators.fitted import FittedMLP
+from gpunn.estimators.fitting import NOTHING, Fitting, Given
 from gpunn.estimators.inputs import Problem, read_X, warn_of_bad_scale
 from gpunn.estimators.predicting import Predicting
 from gpunn.estimators.settings import Settings, read_settings
-from gpunn.files import PathLike
-from gpunn.model import check_callback, keeping_model_on_interrupt, resumed_job
+from gpunn.model import RunOptions, resumed_job
 from gpunn.network import keep_buffer
 from gpunn.state import State
 from gpunn.training import inspection, randomness, reading
 from gpunn.training.inference import Predictor
 from gpunn.training.job import Job, begin_run
-from gpunn.training.loop import train
 from gpunn.training.ranks import Ranks
 from gpunn.training.rows import Rows
-
-Given = tuple[Any, Any, Any]  # X, y and sample weights, as the user holds them
-NOTHING: Given = None, None, None
 
 
 def is_stochastic(model: Any) -> bool:
@@ -43,7 +38,7 @@ def is_stochastic(model: Any) -> bool:
     return True
 
 
-class BaseMLP(Predicting, FittedMLP):
+class BaseMLP(Fitting, Predicting, FittedMLP):
     def _keep_parameters(self, given: dict[str, Any]) -> None:
         for name, value in given.items():
             if name not in ("self", "__class__"):
@@ -74,6 +69,14 @@ class BaseMLP(Predicting, FittedMLP):
         """`classes` are those that the targets must be among, where they are known ahead."""
         reading.check_validation_arguments(*held_out)
         dtype, shares = weight_type(self.precision), []
+        # Ahead of all else that the ranks share, since these decide what that is.
+        asked = (
+            self.standardize,
+            self.early_stopping,
+            str(getattr(self, "class_weight", None)),
+            self.batch_size,
+        )
+        ranks.check_same("The settings", (type(self).__name__, *asked, goes_on, held_out[0] is None))
         if goes_on:
             self._network()
         for suffix, (X, y, weights) in (("", training), ("_val", held_out))[: 1 + (held_out[0] is not None)]:
@@ -100,7 +103,7 @@ class BaseMLP(Predicting, FittedMLP):
         return Problem(shares[0], validation, self, named, outputs[0], classes, is_sparse(training[1]))
 
     def _begin(self, problem: Problem, ranks: Ranks, goes_on: bool, incremental: bool = False) -> Job:
-        """The generator is used in scikit-learn's order: weights, validation split, then each epoch's rows."""
+        """The generator is used in scikit-learn's order: weights, validation split, then row orders."""
         settings, X = self._settings(), problem.rows.data.X
         if problem.reader is not self:
             validate_data(self, problem.named_X, reset=not goes_on, skip_check_array=True)
@@ -131,7 +134,7 @@ class BaseMLP(Predicting, FittedMLP):
             and not recipe.lbfgs_evaluations
             and recipe.batch_size > max(ranks.gather(len(job.rows)))
         ):
-            message = f"batch_size={self.batch_size} is more than the {len(job.rows)} rows, so it is clipped to that."
+            message = f"batch_size={self.batch_size} is clipped to the {len(job.rows)} rows."
             warnings.warn(message, UserWarning, stacklevel=3)
         return job
 
@@ -153,8 +156,8 @@ class BaseMLP(Predicting, FittedMLP):
         state = self._network()._state.copy()
         if state.architecture.sizes != sizes:
             raise ValueError(
-                f"The fitted layers have {state.architecture.sizes} units, but hidden_layer_sizes and the data "
-                f"now ask for {sizes}. Keep them as they were, or start again with fit and warm_start=False."
+                f"The fitted layers have {state.architecture.sizes} units, but hidden_layer_sizes and "
+                f"the data now ask for {sizes}. Keep them as they were, or fit with warm_start=False."
             )
         state.architecture, state.dropout = architecture, settings.dropout
         return state
@@ -200,64 +203,26 @@ class BaseMLP(Predicting, FittedMLP):
         self._show(job)
 
     def _run(
-        self,
-        job: Job,
-        ranks: Ranks,
-        callback: Any,
-        checkpoint: PathLike | None,
-        interval: float,
-        goes_on: bool = False,
-        incremental: bool = False,
-    ) -> Self:
-        def call_back() -> object:
-            self._show(job)
-            answer = callback(self)
-            job.state.parameters[...] = self._network()._state.parameters
-            return answer
-
-        check_callback(callback)
+        self, job: Job, ranks: Ranks, options: RunOptions, goes_on: bool = False, incremental: bool = False
+    ) -> None:
         earlier = self._network()._state.parameters if goes_on else None
-        oversight = self._oversight(
-            ranks, lambda: self._show(job), callback and call_back, checkpoint, interval
+        self._train(
+            [job], ranks, options, lambda: self._show(job), lambda: [self._network()._state], not incremental
         )
-        oversight.shows_progress = not incremental
-        with keeping_model_on_interrupt([job], lambda: self._show(job)):
-            train([job], oversight)
-        if job.error:
-            raise job.error
         if not incremental and not ranks.rank:
             warn_if_unconverged([job])
-        if earlier is not None:
-            keep_buffer(job.state, earlier)
+        keep_buffer(job.state, earlier)
         self._conclude(job)
-        return self
 
-    def fit(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        *,
-        X_val: Any = None,
-        y_val: Any = None,
-        sample_weight_val: Any = None,
-        callback: Callable[[Self], object] | None = None,
-        checkpoint: PathLike | None = None,
-        checkpoint_interval: float = 60.0,
-        comm: Any = None,
-    ) -> Self:
-        """Train on X and y. If that fails, the estimator stays as it was.
-
-        X_val and y_val are scored after each epoch, and with `early_stopping` take the place of the split.
-        `callback(estimator)` runs after each epoch and stops the fit by returning True. `checkpoint` names
-        a file for `resume`. With `comm`, an MPI communicator, X and y are this process's share.
-        """
-        with self._fitting(comm) as ranks:
-            self._settings()
-            goes_on = self._goes_on()
-            problem = self._read((X, y, sample_weight), (X_val, y_val, sample_weight_val), ranks, goes_on)
-            job = self._begin(problem, ranks, goes_on)
-            return self._run(job, ranks, callback, checkpoint, checkpoint_interval, goes_on=goes_on)
+    def _fit(self, training: Given, held_out: Given, ranks: Ranks, options: RunOptions) -> None:
+        self._settings()
+        goes_on = self._goes_on()
+        self._run(
+            self._begin(self._read(training, held_out, ranks, goes_on), ranks, goes_on),
+            ranks,
+            options,
+            goes_on,
+        )
 
     def _partial_fit(self, training: Given, classes: Array, ranks: Ranks) -> Self:
         self._settings()
@@ -270,31 +235,15 @@ class BaseMLP(Predicting, FittedMLP):
         goes_on = self.__sklearn_is_fitted__()
         problem = self._read(training, NOTHING, ranks, goes_on, classes)
         job = self._begin(problem, ranks, goes_on, incremental=True)
-        return self._run(job, ranks, None, None, 0.0, goes_on=goes_on, incremental=True)
+        self._run(job, ranks, RunOptions(), goes_on, incremental=True)
+        return self
 
     def _resumed(self, problem: Problem, ranks: Ranks) -> Job:
         rows, validation = self._adopt_targets(problem, True, ranks)
         return resumed_job(self._network()._state, self._settings().placement, rows, validation, ranks)
 
-    def resume(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        *,
-        X_val: Any = None,
-        y_val: Any = None,
-        sample_weight_val: Any = None,
-        callback: Callable[[Self], object] | None = None,
-        checkpoint: PathLike | None = None,
-        checkpoint_interval: float | None = None,
-        comm: Any = None,
-    ) -> Self:
-        """Finish the fit that a loaded checkpoint was in, given the same data. It goes on saving to that file."""
-        with self._fitting(comm) as ranks:
-            problem = self._read((X, y, sample_weight), (X_val, y_val, sample_weight_val), ranks, True)
-            checkpointing = self._resumed_checkpoint(checkpoint, checkpoint_interval)
-            return self._run(self._resumed(problem, ranks), ranks, callback, *checkpointing)
+    def _resume(self, training: Given, held_out: Given, ranks: Ranks, options: RunOptions) -> None:
+        self._run(self._resumed(self._read(training, held_out, ranks, True), ranks), ranks, options)
 
     def _predictor(self) -> tuple[Predictor, str]:
         return self._network()._predictor, self.device

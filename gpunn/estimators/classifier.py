@@ -45,6 +45,7 @@ class MLPClassifier(Classifying, BaseMLP):
     """
 
     _kind = "MLPClassifier"
+    loss = "log_loss"
 
     def __init__(
         self,
@@ -120,8 +121,9 @@ class MLPClassifier(Classifying, BaseMLP):
             )
         elif problem.classes.tolist() != list(self.classes_) or activation != self.out_activation_:
             raise ValueError(
-                f"warm_start can only be used where `y` has the same classes as before: {list(self.classes_)[:20]}, "
-                f"in the same form. It now has {problem.classes.tolist()[:20]}. Use partial_fit, or warm_start=False."
+                "warm_start can only be used where `y` has the same classes, in the same form, as before: "
+                f"{np.asarray(self.classes_).tolist()[:20]}. It now has {problem.classes.tolist()[:20]}. "
+                "Use partial_fit, or warm_start=False."
             )
         if self.class_weight is None:
             return rows, validation
@@ -145,6 +147,6 @@ class MLPClassifier(Classifying, BaseMLP):
                 )
                 if known is not None and np.ndim(y) == 1 and classes.tolist() != known.tolist():
                     raise ValueError(
-                        f"classes={classes.tolist()} differs from the first call's {known.tolist()}. Leave it out."
+                        f"classes={classes.tolist()} was {known.tolist()} at first. Leave it out."
                     )
             return self._partial_fit((X, y, sample_weight), classes if known is None else known, ranks)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,21 +15,20 @@ from gpunn.backend.arrays import namespace
 from gpunn.estimators.base import BaseMLP, warn_if_unconverged
 from gpunn.estimators.classifier import MLPClassifier
 from gpunn.estimators.fitted import Estimator, decode_parameter, encode_parameter
+from gpunn.estimators.fitting import Fitting, Given
 from gpunn.estimators.inputs import Problem
 from gpunn.estimators.predicting import Classifying, Predicting, Regressing, as_targets
 from gpunn.estimators.regressor import MLPRegressor
 from gpunn.estimators.together import check_ours
-from gpunn.files import PathLike
-from gpunn.model import check_callback, keeping_model_on_interrupt
+from gpunn.model import RunOptions
 from gpunn.training import randomness
 from gpunn.training.inference import Predictor
 from gpunn.training.job import Job
-from gpunn.training.loop import train
 from gpunn.training.placement import settle_here
 from gpunn.training.ranks import Ranks
 
 
-class _Ensemble(Predicting, Estimator):
+class _Ensemble(Fitting, Predicting, Estimator):
     _member: ClassVar[Any]
     estimators_: list[Any]
 
@@ -52,89 +50,41 @@ class _Ensemble(Predicting, Estimator):
         template._settings()
         return template  # type: ignore[no-any-return]
 
-    def fit(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        *,
-        X_val: Any = None,
-        y_val: Any = None,
-        sample_weight_val: Any = None,
-        callback: Callable[[Self], object] | None = None,
-        checkpoint: PathLike | None = None,
-        checkpoint_interval: float = 60.0,
-        comm: Any = None,
-    ) -> Self:
-        """Train every member. The keywords are those of a single estimator's `fit`."""
-        with self._fitting(comm) as ranks:
-            template, count = self._template(), checks.whole_number("n_estimators", self.n_estimators)
-            generator = randomness.generator_for(
-                template.random_state if self.random_state is None else self.random_state
-            )
-            parameters = clone(template).get_params()
-            seeds = generator.randint(2**31 - 1, size=count).tolist()
-            members = [type(template)(**parameters | {"random_state": seed}) for seed in seeds]
-            problem = members[0]._read((X, y, sample_weight), (X_val, y_val, sample_weight_val), ranks, False)
-            jobs = [member._begin(problem, ranks, False) for member in members]
-            _share_one_shuffle(jobs, generator)
-            return self._run(members, jobs, problem, ranks, callback, checkpoint, checkpoint_interval)
+    def _fit(self, training: Given, held_out: Given, ranks: Ranks, options: RunOptions) -> None:
+        template, count = self._template(), checks.whole_number("n_estimators", self.n_estimators)
+        generator = randomness.generator_for(
+            template.random_state if self.random_state is None else self.random_state
+        )
+        parameters = clone(template).get_params()
+        seeds = generator.randint(2**31 - 1, size=count).tolist()
+        members = [type(template)(**parameters | {"random_state": seed}) for seed in seeds]
+        problem = members[0]._read(training, held_out, ranks, False)
+        jobs = [member._begin(problem, ranks, False) for member in members]
+        _share_one_shuffle(jobs, generator)
+        self._run(members, jobs, problem, ranks, options)
 
-    def resume(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        *,
-        X_val: Any = None,
-        y_val: Any = None,
-        sample_weight_val: Any = None,
-        callback: Callable[[Self], object] | None = None,
-        checkpoint: PathLike | None = None,
-        checkpoint_interval: float | None = None,
-        comm: Any = None,
-    ) -> Self:
-        """Finish the fit that a loaded checkpoint was in, given the same data. It goes on saving to that file."""
+    def _resume(self, training: Given, held_out: Given, ranks: Ranks, options: RunOptions) -> None:
         self._check_fitted()
-        with self._fitting(comm) as ranks:
-            members = [type(member)._decode(member._encode(True)) for member in self.estimators_]
-            problem = members[0]._read((X, y, sample_weight), (X_val, y_val, sample_weight_val), ranks, True)
-            jobs = [member._resumed(problem, ranks) for member in members]
-            checkpointing = self._resumed_checkpoint(checkpoint, checkpoint_interval)
-            return self._run(members, jobs, problem, ranks, callback, *checkpointing)
+        members = [type(member)._decode(member._encode(True)) for member in self.estimators_]
+        problem = members[0]._read(training, held_out, ranks, True)
+        self._run(members, [member._resumed(problem, ranks) for member in members], problem, ranks, options)
 
     def _run(
-        self,
-        members: list[BaseMLP],
-        jobs: list[Job],
-        problem: Problem,
-        ranks: Ranks,
-        callback: Any,
-        checkpoint: PathLike | None,
-        interval: float,
-    ) -> Self:
+        self, members: list[BaseMLP], jobs: list[Job], problem: Problem, ranks: Ranks, options: RunOptions
+    ) -> None:
         def publish() -> None:
             for member, job in zip(members, jobs):
                 member._show(job)
             self.estimators_, self.engine_ = members, members[0].engine_
             self.n_iter_ = max(member.n_iter_ for member in members)
 
-        def call_back() -> object:
-            publish()
-            return callback(self)
-
-        check_callback(callback)
         validate_data(self, problem.named_X, skip_check_array=True)
         if problem.classes is not None:
             self.classes_, self._sparse_labels = problem.classes, problem.sparse_labels
-        with keeping_model_on_interrupt(jobs, publish):
-            train(jobs, self._oversight(ranks, publish, callback and call_back, checkpoint, interval))
-        if error := next((job.error for job in jobs if job.error), None):
-            raise error
+        self._train(jobs, ranks, options, publish, lambda: [member._network()._state for member in members])
         if not ranks.rank:
             warn_if_unconverged(jobs)
         publish()
-        return self
 
     def _predictor(self) -> tuple[Predictor, str]:
         """Made anew each time, since the members' weights are the user's to edit."""
@@ -177,7 +127,7 @@ class _Ensemble(Predicting, Estimator):
 
 
 def _share_one_shuffle(jobs: list[Job], generator: np.random.RandomState) -> None:
-    """A shuffle a member would cost more than its epoch on a GPU, so each walks a shared one in its own stride."""
+    """On a GPU a shuffle costs more than a member's epoch, so each walks a shared one in its own stride."""
     shared = randomness.state_of(np.random.RandomState(generator.randint(2**31 - 1)))
     for job in jobs:
         if job.recipe.shuffle:

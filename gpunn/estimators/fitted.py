@@ -1,4 +1,4 @@
-"""What a fitted estimator holds: its network, scikit-learn's attributes as views of it, and its stored forms."""
+"""What a fitted estimator holds: its network, and scikit-learn's attributes as views of it."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class Estimator(Saveable, BaseEstimator):
     @classmethod
     def _decode_own(cls, encoded: dict[str, Any]) -> Self:
         model = cls(**{name: decode_parameter(value) for name, value in encoded["parameters"].items()})
-        vars(model).update(
+        model.__dict__.update(
             {name: value for name, value in encoded["attributes"].items() if name in _KEPT_ATTRIBUTES}
         )
         return model
@@ -80,8 +80,8 @@ class Estimator(Saveable, BaseEstimator):
         check_version(state["_format_version"], "This pickle")
         for name, parameter in inspect.signature(type(self)).parameters.items():
             if parameter.default is not parameter.empty:  # for a parameter that is newer than the pickle
-                vars(self)[name] = parameter.default
-        vars(self).update({name: value for name, value in state.items() if name != "_format_version"})
+                self.__dict__[name] = parameter.default
+        self.__dict__.update({name: value for name, value in state.items() if name != "_format_version"})
 
 
 class FittedMLP(Estimator):
@@ -138,7 +138,11 @@ class FittedMLP(Estimator):
             old.architecture.depth + 1,
             *(old.architecture.sizes[i] for i in (0, -1)),
         ):
-            fresh = {"optimizer": None, "moments": None, "run": None}  # hidden units were pruned or added
+            fresh: dict[str, Any] = {
+                "optimizer": None,
+                "moments": None,
+                "run": None,
+            }  # hidden units were pruned or added
             state = replace(
                 old, architecture=replace(old.architecture, sizes=sizes), parameters=parameters, **fresh
             )

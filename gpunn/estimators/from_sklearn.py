@@ -16,7 +16,7 @@ from gpunn.state import History, Progress
 
 
 def from_sklearn(fitted: Any) -> MLPClassifier | MLPRegressor:
-    """Our estimator with the parameters, weights and curves of scikit-learn's, in the precision of its weights.
+    """Our estimator with the parameters, weights and curves of scikit-learn's, in its weights' precision.
 
     The optimizer's moments are not taken over, so `partial_fit` starts them anew.
     """

@@ -27,7 +27,7 @@ def distinct(y: Array, name: str = "y") -> Array:
         if missing:
             kinds = sorted({type(label).__name__ for label in y})
             raise ValueError(
-                f"{name} has missing or mixed labels ({', '.join(kinds)}). Give every row a label of one type."
+                f"{name} has missing or mixed labels ({', '.join(kinds)}). Give each row one, of one type."
             )
         numbers = np.array(classes.tolist())
     else:
@@ -45,7 +45,7 @@ def check_indicators(y: Array, name: str) -> Array:
     if not np.isin(y, (0, 1)).all():
         raise ValueError(
             f"Unknown label type: {name} has {y.shape[1]} columns, and values other than 0 and 1. "
-            "Multioutput classes are not supported: give one column of labels, or a 0/1 column for each label."
+            "Multioutput classes are not supported: give one column of labels, or a 0/1 column a label."
         )
     return y.astype(bool)
 
@@ -93,10 +93,8 @@ def reweighed(rows: Rows, by_class: Array) -> Rows:
     return Rows(rows.data, weights if rows.weights is None else weights * rows.weights)
 
 
-# From a chunk (K, B) of logits or probabilities to rows of a result.
-
-
 def decide(scores: Array, threshold: float, classes: Array, multilabel: bool) -> Array:
+    """Each row's label, from logits or probabilities (K, B)."""
     if multilabel:
         return (scores > threshold).T.astype(np.int64)
     chosen = scores.argmax(axis=0) if len(scores) > 1 else (scores[0] > threshold) * (len(classes) - 1)
@@ -105,12 +103,11 @@ def decide(scores: Array, threshold: float, classes: Array, multilabel: bool) ->
     return beside(classes, chosen)[chosen]
 
 
-def probabilities(y: Array) -> Array:
-    return namespace(y).concatenate([1 - y, y]).T if len(y) == 1 else y.T
+def class_logits(u: Array) -> Array:
+    """A logit for each of two classes, since 1 − y would round a small probability to 0."""
+    return namespace(u).concatenate([-u, u], axis=1) if u.shape[1] == 1 else u
 
 
 def log_probabilities(u: Array, architecture: Architecture) -> Array:
     """From logits (M, K, B) to (M, classes, B), finite where the probability itself rounds to 0."""
-    if architecture.loss == "cross_entropy":
-        return log_softmax(u)
-    return log_sigmoid(u if is_multilabel(architecture) else namespace(u).concatenate([-u, u], axis=1))
+    return log_softmax(u) if architecture.loss == "cross_entropy" else log_sigmoid(class_logits(u))

@@ -74,7 +74,9 @@ class Classifying(Predicting, ClassifierMixin):
 
     def predict_proba(self, X: Any) -> Array:
         """The probability of each of `classes_`, (rows, classes)."""
-        return self._map(X, lambda *chunk: labels.probabilities(mean_output(*chunk)))
+        return self._map(
+            X, lambda predictor, u, dtype: mean_output(predictor, labels.class_logits(u), dtype).T
+        )
 
     def predict_log_proba(self, X: Any) -> Array:
         """The logarithm of `predict_proba`, from the logits, so that it is always finite."""
@@ -91,10 +93,13 @@ class Classifying(Predicting, ClassifierMixin):
         from sklearn.metrics import accuracy_score
 
         truth, guess = to_host(y), to_host(self.predict(X))
-        if (
-            np.asarray(self.classes_).dtype.kind == "O"
-        ):  # scikit-learn's metrics take objects only if they are text
-            truth, guess = (np.array(np.asarray(column).tolist()) for column in (truth, guess))
+        if guess.dtype.kind == "O" and not isinstance(
+            guess[0], str
+        ):  # the only objects that its metrics take
+            numbers = {label: number for number, label in enumerate(self.classes_)}
+            truth, guess = (
+                [numbers.get(label, -1) for label in np.ravel(column)] for column in (truth, guess)
+            )
         return float(accuracy_score(truth, guess, sample_weight=to_host(sample_weight)))
 
 

@@ -97,7 +97,7 @@ class MLPRegressor(Regressing, BaseMLP):
     def _settings(self) -> Settings:
         if isinstance(self.loss, tuple | list | int):
             raise ValueError(
-                f"loss={self.loss!r} looks like the layers' sizes, but MLPRegressor's first parameter is the loss. "
+                f"loss={self.loss!r} looks like the layers' sizes, but the first parameter is the loss. "
                 f"Write MLPRegressor(hidden_layer_sizes={self.loss!r})."
             )
         checks.one_of("loss", self.loss, _LOSSES)

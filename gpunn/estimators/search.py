@@ -129,9 +129,7 @@ class MLPSearchCV(GridSearchCV):
         if not splits:
             raise ValueError(f"cv={self.cv!r} gives no split. Give a number of folds, or a splitter.")
         if self.verbose:
-            print(
-                f"Fitting {len(models)} candidates on {len(splits)} folds, {len(models) * len(splits)} fits in all"
-            )
+            print(f"Fitting {len(models)} candidates on {len(splits)} folds")
         scoring = (
             check_scoring(self.estimator, scorers, raise_exc=True) if isinstance(scorers, dict) else scorers
         )
@@ -144,10 +142,10 @@ class MLPSearchCV(GridSearchCV):
             started = time.perf_counter()
             self.best_estimator_ = clone(models[best["best_index_"]]).fit(X, y, **params)
             self.refit_time_ = time.perf_counter() - started
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
             if hasattr(self.best_estimator_, "feature_names_in_"):
                 self.feature_names_in_ = self.best_estimator_.feature_names_in_
-        vars(self).update(
+        self.__dict__.update(
             best, cv_results_=results, n_splits_=len(splits), scorer_=scorers, multimetric_=bool(metrics)
         )
         return self
@@ -252,7 +250,7 @@ def _tabulate(
         results[f"param_{name}"] = _parameter_column(settings, name)
     results["params"] = settings
     scored = [outcome.scores for row in outcomes for outcome in row]
-    metrics = next((s["test"] for s in scored if isinstance(s.get("test"), dict)), {})
+    metrics: dict[str, Any] = next((s["test"] for s in scored if isinstance(s.get("test"), dict)), {})
     parts = ["test", "train"] if any("train" in scores for scores in scored) else ["test"]
     for metric, part in product(metrics or ["score"], parts):
         flat = [error_score if part not in s else s[part][metric] if metrics else s[part] for s in scored]

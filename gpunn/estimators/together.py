@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from sklearn.base import is_classifier
 from sklearn.exceptions import FitFailedWarning
 
-from gpunn.estimators.base import NOTHING, BaseMLP, warn_if_unconverged
+from gpunn.estimators.base import BaseMLP, warn_if_unconverged
+from gpunn.estimators.fitting import NOTHING
 from gpunn.estimators.inputs import Problem
 from gpunn.model import keeping_model_on_interrupt
 from gpunn.training.job import Job
@@ -34,9 +35,7 @@ def read_for(models: Sequence[BaseMLP], training: tuple[Any, Any, Any]) -> Probl
     return reader._read(training, NOTHING, ALONE, reader._goes_on())
 
 
-def fit_on_problems(
-    models: Sequence[BaseMLP], problems: Sequence[Problem], shows_progress: bool = True
-) -> list[Job]:
+def fit_on_problems(models: Sequence[BaseMLP], problems: Sequence[Problem]) -> list[Job]:
     """Fit each model on its problem. One whose job ends with an `error` has not been given the result."""
     jobs = [model._begin(problem, ALONE, model._goes_on()) for model, problem in zip(models, problems)]
 
@@ -46,7 +45,7 @@ def fit_on_problems(
                 model._conclude(job)
 
     with keeping_model_on_interrupt(jobs, publish):
-        train(jobs, Oversight(independent=True, shows_progress=shows_progress))
+        train(jobs, Oversight(independent=True))
     publish()
     return jobs
 

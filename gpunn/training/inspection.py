@@ -94,7 +94,7 @@ def _record_input_gradients(ops: Any) -> tuple[Array, int, Array, Array]:
 
 
 def input_gradients(predictor: Predictor, device: Device, X: Any) -> Array:
-    """∂y/∂x as (rows, outputs, features), in the data's own units: the recurrence, taken one layer further."""
+    """∂y/∂x as (rows, outputs, features), in the data's own units: the recurrence, one layer further."""
     state, dtype, result = predictor.states[0], predictor.output_type(X), None
     sizes, output = state.architecture.sizes, LOSSES[state.architecture.loss].output
     units = np.ones((sizes[-1], sizes[0]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,7 @@ class Recipe:
     @classmethod
     def decode(cls, encoded: dict[str, Any]) -> Recipe:
         settings = dict(encoded["optimizer"])
-        return cls(**encoded | {"optimizer": OPTIMIZERS[settings.pop("name")](**settings)})
+        return replace(cls(**encoded), optimizer=OPTIMIZERS[settings.pop("name")](**settings))
 
 
 def begin_run(state: State, recipe: Recipe, placement: Placement, generator: dict[str, Any]) -> Run:

@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 _QUIET_SECONDS = 0.25  # a fit that ends sooner would only flicker
+_REDRAW_SECONDS = 0.1
 
 
 def _is_watched() -> bool:
@@ -35,7 +36,13 @@ class ProgressBar:
 
             layout = "{percentage:3.0f}%|{bar}| {rate_noinv_fmt}, {remaining} left{postfix}"
             looks = {"unit": " rows", "unit_scale": True, "leave": False, "bar_format": layout}
-            self._bar = tqdm(total=self._total, initial=self._rows, postfix=self._text, **looks)
+            self._bar = tqdm(
+                total=self._total,
+                initial=self._rows,
+                postfix=self._text,
+                mininterval=_REDRAW_SECONDS,
+                **looks,
+            )
 
     def show(self, epoch: int, loss: float) -> None:
         self._text = f"epoch {epoch}, loss {loss:.4g}"

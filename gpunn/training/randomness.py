@@ -41,7 +41,7 @@ def restored(state: Any) -> np.random.RandomState:
 def _identity(value: Any) -> Hashable:
     if isinstance(value, dict):
         return tuple(_identity(value[key]) for key in sorted(value))
-    return value.tobytes() if isinstance(value, np.ndarray) else value  # type: ignore[no-any-return]
+    return value.tobytes() if isinstance(value, np.ndarray) else value
 
 
 def dropout_seed(generator_state: dict[str, Any]) -> int:

@@ -15,7 +15,8 @@ class Ranks:
         if comm is not None and not hasattr(comm, "allgather"):
             raise ValueError(f"comm={comm!r} is not a communicator. Pass mpi4py's, such as MPI.COMM_WORLD.")
         self._comm = comm
-        self.rank, self.size = (0, 1) if comm is None else (comm.Get_rank(), comm.Get_size())
+        self.rank: int = 0 if comm is None else comm.Get_rank()
+        self.size: int = 1 if comm is None else comm.Get_size()
         self._failure_is_shared = False
         self._nccl: Any = None
 
@@ -40,7 +41,7 @@ class Ranks:
         for rank, other in enumerate(others, 1):
             if other != first:
                 raise ValueError(
-                    f"{what} must be the same on every rank, but rank 0 has {first} and rank {rank} has {other}."
+                    f"{what} must be the same on every rank: rank 0 has {first}, rank {rank} has {other}."
                 )
 
     @contextlib.contextmanager

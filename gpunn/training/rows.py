@@ -51,8 +51,8 @@ class Rows:
             return mean, ranks.sum(squares + zeros * mean**2) / total
         mean = ranks.sum(to_host(sum((x * w).sum(axis=0) for x, w in self._chunks(values)))) / total
         centre = beside(mean, values)
-        squares = sum(((x - centre) ** 2 * w).sum(axis=0) for x, w in self._chunks(values))
-        return mean, ranks.sum(to_host(squares)) / total
+        spread = sum(((x - centre) ** 2 * w).sum(axis=0) for x, w in self._chunks(values))
+        return mean, ranks.sum(to_host(spread)) / total
 
     def _chunks(self, values: Array) -> Iterator[tuple[Array, Any]]:
         for chunk in row_chunks(values[: len(self)]):
@@ -92,7 +92,8 @@ def fingerprint(*shares: Rows | None) -> str:
     """A digest of the values, whatever their dtype, order or place."""
     digest = hashlib.sha256()
     for rows in shares:
-        X, *others = (None,) if rows is None else (rows.data.X, rows.data.targets, rows.weights)
+        X: Any = rows and rows.data.X
+        others = [rows.data.targets, rows.weights] if rows else []
         for array in [*((X.data, X.indices, X.indptr) if is_sparse(X) else (X,)), *others]:
             digest.update(repr(None if array is None else array.shape).encode())
             for chunk in () if array is None else row_chunks(array):

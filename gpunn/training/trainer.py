@@ -67,7 +67,7 @@ class Trainer:
         self._shuffles = np.zeros((len(lines), self._batches.length), np.int32)
 
     def drop_stopped(self) -> None:
-        """Shrink the stack in eighths. Its size follows from how many still run, so a resumed fit has the same."""
+        """Shrink the stack in eighths. Its size goes by how many still run, so a resume has the same."""
         if self._engine.skips_stopped:
             return
         running = [job for job in self.jobs if not job.run.ended]

@@ -168,7 +168,7 @@ def test_short_launches_and_streaming_give_the_same_bits(monkeypatch, engines):
     job = case.job(FUSED)
     monkeypatch.setattr(Gpu, "free_bytes", lambda self: 0)
     assert digest(*trained(job)) == expected
-    assert [(e.steps_per_call > 3, e._feed.longest_span) for e in engines] == [(1, 8), (0, 8), (0, 1)]
+    assert [(e.steps_per_call > 3, e.feed.longest_span) for e in engines] == [(1, 8), (0, 8), (0, 1)]
 
 
 @gpu

@@ -25,7 +25,12 @@ _FLUSH_DENORMALS = 0x8040  # x86's flush-to-zero and denormals-are-zero
 def jit(function: Function, reorders: bool = False, inline: bool = False) -> Function:
     """NaN and infinity keep their meaning, so that divergence is seen."""
     flags = {"contract", "reassoc"} if reorders else {"contract"}
-    options = {"nogil": True, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options: dict[str, Any] = {
+        "nogil": True,
+        "error_model": "numpy",
+        "no_cpython_wrapper": True,
+        "no_cfunc_wrapper": True,
+    }
     return numba.njit(fastmath=flags, forceinline=inline, **options)(function)  # type: ignore[no-any-return]
 
 

@@ -47,7 +47,7 @@ def _gradient(
             layer_ops.transpose(one, op)
         elif op.code == Code.ACTIVATE:
             rate = pointer(job.dropout, np.float64)[model * (job.depth - 1) + op.layer - 1]
-            layer_ops.activate(one, op, rate, np.int64(plan[_KEY]), shard.first)
+            layer_ops.activate(one, op, rate, int(plan[_KEY]), shard.first)
         elif op.code == Code.MULTIPLY:
             layer_ops.multiply(one, op)
         elif op.code == Code.LOSS:
@@ -62,7 +62,7 @@ def _gradient(
 
 
 @jit
-def _phase(one: Any, tables: Any, phase: int, step: int, model: int, worker: int, parts: int) -> None:
+def _phase(one: Any, tables: Any, phase: int, step: int, model: Any, worker: int, parts: Any) -> None:
     """One worker's part of one phase of a step; with `parts` = 1, all of it."""
     job, shards, programs, sources = tables
     plan = pointer(job.plan + 8 * _COLUMNS * (step * job.models + model), np.float64)

@@ -14,7 +14,7 @@ from gpunn.engines.base import step_flops
 
 WIDE_TYPES = tuple(map(np.dtype, (np.float32, np.float64, np.int32, np.int64)))
 
-# Loading Numba and the cached code takes about half a second. Against `eager` a step saves the calls' overhead
+# Loading Numba and the cached code takes half a second. Against `eager` a step saves the calls' overhead
 # and a share of its arithmetic, both counted here in the flops that a core does in that time.
 _LOADING_FLOPS, _CALLS_FLOPS, _SAVED_SHARE = 8e10, 4e6, 0.5
 _FLOPS_PER_THREAD = 4e6  # with less, waiting for each other costs more than sharing saves

@@ -1,0 +1,108 @@
+"""The work that a fit asks of the device, from the simulator's counters."""
+
+import numpy as np
+import pytest
+
+from gpunn import MLPEnsembleRegressor, MLPRegressor, Network
+from tests.support import needs_counters, problem
+
+pytestmark = [pytest.mark.gpu, needs_counters]
+
+
+def counted(work):
+    import cudasim
+
+    with cudasim.count() as counts:
+        work()
+    return counts
+
+
+def one_epoch(fit):
+    """What a third epoch adds: the steady state."""
+    fit(1)
+    two, three = counted(lambda: fit(2)), counted(lambda: fit(3))
+    return {name: three[name] - two[name] for name in three} | {"first": two}
+
+
+def network_epoch(sizes, rows, batch, engine="graph", **options):
+    X, labels = problem(rows, sizes[0], sizes[-1], "cross_entropy")
+    X = X.astype(np.float32)
+    return one_epoch(
+        lambda epochs: Network(sizes, device="cuda", engine=engine, **options).fit(X, labels, epochs, batch)
+    )
+
+
+@pytest.mark.parametrize("engine", ["eager", "graph"])
+@pytest.mark.parametrize("sizes", [[101, 3], [101, 17, 1, 3]])
+def test_a_step_in_the_steady_state(engine, sizes):
+    rows, steps, layers = 317, 32, len(sizes) - 1
+    epoch = network_epoch(sizes, rows, 10, engine)
+    assert steps * 5 * layers <= epoch["kernels"] + epoch["gemms"] <= steps * (5 * layers + 4)
+    assert epoch["arrays"] == 0
+    assert epoch["syncs"] == epoch["d2h_copies"] == 1
+    assert epoch["d2h_bytes"] == 24  # the epoch's three totals
+    assert epoch["first"]["gemms_unaligned"] == 0
+    assert epoch["h2d_bytes"] < rows * 101 * 4 / 10
+    assert rows * 101 * 4 < epoch["first"]["h2d_bytes"] < 1.5 * rows * 101 * 4
+    if engine == "graph":
+        assert epoch["launches"] + epoch["graph_launches"] + epoch["h2d_copies"] <= steps / 8
+
+
+def test_validation_stays_on_the_device():
+    X, y = problem(200, 5, 1, "huber")
+    options = {
+        "hidden_layer_sizes": 4,
+        "early_stopping": True,
+        "device": "cuda",
+        "engine": "graph",
+        "random_state": 0,
+    }
+    epoch = one_epoch(lambda epochs: MLPRegressor(max_iter=epochs, **options).fit(X, y[:, 0]))
+    assert epoch["d2h_bytes"] == 48
+    assert epoch["syncs"] == 2
+
+
+def test_a_stack_of_32_takes_as_many_launches_as_one_model():
+    X, y = problem(40, 3, 1, "huber")
+
+    def epoch(models):
+        member = MLPRegressor(hidden_layer_sizes=4, batch_size=16, device="cuda", engine="graph")
+        return one_epoch(
+            lambda n: MLPEnsembleRegressor(member.set_params(max_iter=n), models).fit(X, y[:, 0])
+        )
+
+    one, many = epoch(1), epoch(32)
+    assert [many[name] for name in ("graph_launches", "kernels", "gemms", "launches")] == [
+        1,
+        one["kernels"],
+        one["gemms"],
+        0,
+    ]
+
+
+def test_softmax_is_linear_in_the_classes():
+    small, large = (network_epoch([3, classes], 16, 16)["kernel_bytes_read"] for classes in (250, 1000))
+    assert 3 * small < large <= 4 * small
+
+
+@pytest.mark.parametrize(("precision", "operand"), [("float32", 4), ("bfloat16", 2)])
+def test_kernels_write_little_more_than_they_must(precision, operand):
+    """Low precision adds no launch: the kernel that writes a value writes its copy."""
+    inputs, hidden, outputs, batch = 120, 128, 8, 64
+    epoch = network_epoch([inputs, hidden, outputs], batch, batch, precision=precision)
+    parameters = (inputs + 1) * hidden + (hidden + 1) * outputs
+    least = batch * (operand * (inputs + 2 * hidden + outputs) + 4 * outputs) + parameters * (
+        12 + operand % 4
+    )
+    assert least <= epoch["kernel_bytes_written"] <= 1.06 * least
+    assert epoch["kernels"] + epoch["gemms"] == 5 * 2 + 2
+    assert epoch["first"]["gemms_unaligned"] == 0
+
+
+def test_device_arrays_make_no_trip_through_the_host():
+    import cupy
+
+    X, labels = map(cupy.asarray, problem(400, 50, 3, "cross_entropy"))
+    net = Network([50, 3], device="cuda", engine="graph")
+    counts = counted(lambda: (net.fit(X, labels, epochs=1), net.predict(X)))
+    assert counts["d2h_bytes"] + counts["h2d_bytes"] < X.nbytes / 10

@@ -1,0 +1,35 @@
+import os
+
+import numpy as np
+import pytest
+
+from gpunn.architecture import Architecture
+from gpunn.backend.choice import choose_device
+from gpunn.backend.ops import Dataset
+from gpunn.optimizers import SGD
+from gpunn.state import State
+from gpunn.training.job import Job, Recipe, begin_run
+from gpunn.training.loop import Oversight, train
+from gpunn.training.placement import Placement
+from gpunn.training.randomness import state_of
+from gpunn.training.rows import Rows
+from tests.support import assert_close
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a file with holes")
+def test_rows_past_two_to_the_31_elements_are_read(placement, tmp_path):
+    """Only the last rows are trained on, so the rest of the 2 GB is never touched on the host."""
+    rows, features = 2**25 + 4, 64
+    device = choose_device(placement["device"])
+    if device.kind == "cpu":
+        X = np.asarray(np.memmap(tmp_path / "X", np.uint8, "w+", shape=(rows, features)))
+    else:
+        X = device.xp.empty((rows, features), np.uint8)
+    last = np.arange(4 * features, dtype=np.uint8).reshape(4, features)
+    X[-4:] = device.xp.asarray(last)
+    state = State(Architecture((features, 1), (), "squared_error"), np.zeros(1 + features), ())
+    where = Placement(precision="float64", **placement)
+    run = begin_run(state, Recipe(SGD(0.5), 1, 4), where, state_of(np.random.RandomState(0)))
+    run.rows = np.arange(rows - 4, rows, dtype=np.int32)
+    train([Job(state, where, Rows(Dataset(X, np.ones((rows, 1), np.uint8))))], Oversight())
+    assert_close(state.parameters, np.r_[1, last.mean(axis=0)])
