@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gpunn.estimators.from_sklearn import from_sklearn
     from gpunn.estimators.regressor import MLPRegressor
     from gpunn.estimators.search import MLPSearchCV
+    from gpunn.estimators.tabular import TabularClassifier, TabularRegressor
     from gpunn.estimators.together import fit_together
 
 __version__ = "0.1.0"
@@ -34,6 +35,8 @@ __all__ = [
     "MLPRegressor",
     "MLPSearchCV",
     "Network",
+    "TabularClassifier",
+    "TabularRegressor",
     "check_gradients",
     "fit_together",
     "from_sklearn",

@@ -11,6 +11,8 @@ MODULES = {
     "MLPEnsembleClassifier": "ensemble",
     "MLPEnsembleRegressor": "ensemble",
     "MLPSearchCV": "search",
+    "TabularClassifier": "tabular",
+    "TabularRegressor": "tabular",
     "fit_together": "together",
     "from_sklearn": "from_sklearn",
 }
