@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpunn import checks, files
+from gpunn.backend.arrays import device_of
 from gpunn.files import PathLike
 from gpunn.state import State
 from gpunn.training.job import Job
@@ -36,11 +37,11 @@ class Saveable:
         files.write(path, self._encode(optimizer))
 
     @contextlib.contextmanager
-    def _fitting(self, comm: Any = None) -> Iterator[Ranks]:
+    def _fitting(self, comm: Any = None, X: Any = None) -> Iterator[Ranks]:
         """A fit builds new state and never changes the old, so a failure has only to put that back."""
         before, ranks = dict(vars(self)), Ranks(comm)
         try:
-            with ranks.failing_together():
+            with ranks.failing_together(), device_of(X):
                 yield ranks
         except BaseException as error:
             if not getattr(error, "keeps_model", False):
@@ -97,11 +98,11 @@ class Saveable:
 
 @contextlib.contextmanager
 def keeping_model_on_interrupt(jobs: Sequence[Job], publish: Callable[[], None]) -> Iterator[None]:
-    """Around training: Ctrl-C keeps what has been learned, unless that has diverged."""
+    """Around training: Ctrl-C keeps what has been learned, unless that is nothing yet, or has diverged."""
     try:
         yield
     except KeyboardInterrupt as interrupt:
-        if not any(job.error for job in jobs):
+        if any(job.engine for job in jobs) and not any(job.error for job in jobs):
             publish()
             interrupt.keeps_model = True  # type: ignore[attr-defined]
         raise

@@ -220,7 +220,7 @@ class Network(Saveable):
         a file for `resume`. With `comm`, an MPI communicator, X and T are this process's share.
         """
         self._current()
-        with self._fitting(comm) as ranks:
+        with self._fitting(comm, X) as ranks:
             optimizer = Adam() if optimizer is None else optimizer
             if not isinstance(optimizer, SGD | Adam):
                 raise ValueError(
@@ -254,7 +254,7 @@ class Network(Saveable):
     ) -> History:
         """Finish the fit that a loaded checkpoint was in, given the same data, saving to the same file."""
         self._current()
-        with self._fitting(comm) as ranks:
+        with self._fitting(comm, X) as ranks:
             shares = self._read_both((X, T, sample_weight), (X_val, y_val, sample_weight_val))
             job = resumed_job(self._state, Placement.of(self), *shares, ranks)
             return self._run(job, ranks, self._resuming(callback, checkpoint, checkpoint_interval))

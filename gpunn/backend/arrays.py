@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 from collections.abc import Iterator
@@ -49,14 +50,20 @@ def device_index(X: Any) -> int:
     return int((X.data if is_sparse(X) else X).device.id)
 
 
+def device_of(X: Any) -> contextlib.AbstractContextManager[Any]:
+    """Makes X's GPU the current one: CuPy works only on arrays of that."""
+    if X is None or on_host(X):
+        return contextlib.nullcontext()
+    index = device_index(as_cupy(X))
+    return sys.modules["cupy"].cuda.Device(index)  # type: ignore[no-any-return]
+
+
 def beside(values: Array, X: Any) -> Array:
     """`values` where `X` lives."""
     if on_host(X):
         return to_host(values)
-    import cupy
-
-    with cupy.cuda.Device(device_index(as_cupy(X))):
-        return cupy.asarray(values)
+    with device_of(X):
+        return sys.modules["cupy"].asarray(values)
 
 
 def namespace(X: Any) -> Any:

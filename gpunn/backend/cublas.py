@@ -18,16 +18,16 @@ from gpunn.architecture import Array
 _TYPES = {"float32": 0, "float64": 1, "bfloat16": 14}  # cudaDataType
 _COMPUTE = {"float32": 68, "bfloat16": 68, "float64": 70, "tf32": 77}  # cublasComputeType_t
 _DEFAULT_ALGORITHM = -1
-_MATRIX = [c_void_p, c_int, c_int, c_longlong]  # address, type, leading dimension, stride between models
+_SIZES = [c_void_p, c_int, c_int, c_int, c_int, c_int]  # handle, two transpositions, m, n, k
+_MATRIX = [c_void_p, c_int, c_int]  # address, type, leading dimension
+_STRIDED = [*_MATRIX, c_longlong]  # and the elements from one model to the next
 _SIGNATURES: dict[str, list[Any]] = {
     "cublasCreate_v2": [c_void_p],
     "cublasDestroy_v2": [c_void_p],
     "cublasSetStream_v2": [c_void_p, c_void_p],
     "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
-    "cublasGemmStridedBatchedEx": [
-        *[c_void_p, c_int, c_int, c_int, c_int, c_int, c_void_p],
-        *[*_MATRIX, *_MATRIX, c_void_p, *_MATRIX, c_int, c_int, c_int],
-    ],
+    "cublasGemmEx": [*_SIZES, c_void_p, *_MATRIX * 2, c_void_p, *_MATRIX, c_int, c_int],
+    "cublasGemmStridedBatchedEx": [*_SIZES, c_void_p, *_STRIDED * 2, c_void_p, *_STRIDED, *[c_int] * 3],
 }
 _per_thread = threading.local()
 
@@ -61,7 +61,8 @@ class _Handle:
 def _operand(matrix: Array) -> tuple[bool, list[int]]:
     """Whether it is stored transposed, and cuBLAS's description of the storage."""
     per_model, down, across = (stride // matrix.itemsize for stride in matrix.strides)
-    return across != 1, [matrix.data.ptr, _TYPES[matrix.dtype.name], max(down, across), per_model]
+    stored = [matrix.data.ptr, _TYPES[matrix.dtype.name], max(down, across)]
+    return across != 1, stored if len(matrix) == 1 else [*stored, per_model]
 
 
 class Products:
@@ -96,10 +97,11 @@ class Products:
         # cuBLAS is column-major, so it is asked for outᵀ = bᵀ aᵀ.
         arguments = [self._handle.pointer, turn_b, turn_a, columns, rows, a.shape[2], self._one]
         arguments += [*stored_b, *stored_a, self._zero, *_operand(out)[1]]
-        arguments += [models, self._compute, _DEFAULT_ALGORITHM]
+        arguments += [*[models] * (models > 1), self._compute, _DEFAULT_ALGORITHM]
+        function = library().cublasGemmEx if models == 1 else library().cublasGemmStridedBatchedEx
 
         def product() -> None:
             self._bind()
-            library().cublasGemmStridedBatchedEx(*arguments)
+            function(*arguments)
 
         return product

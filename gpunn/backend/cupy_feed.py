@@ -9,6 +9,7 @@ import cupy
 import cupyx
 import numpy as np
 
+from gpunn.architecture import Array
 from gpunn.backend import cupy_kernels as kernels
 from gpunn.backend.arrays import is_sparse, on_host, row_chunks, to_host
 from gpunn.backend.ops import Epoch, Plan, Task, Walk

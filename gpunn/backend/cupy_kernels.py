@@ -15,6 +15,7 @@ from gpunn.backend.cuda_source import C_TYPES, source
 
 MANY_OUTPUTS_ROWS, MANY_OUTPUTS_LANES = 8, 64
 SUM_THREADS = 256
+STEP_VALUES = 10  # the size of a Step<T>, in T
 
 
 def _flag(value: bool) -> str:
@@ -44,14 +45,18 @@ def row_order() -> Any:
 
 @cache
 def gather(sparse: bool, labels: bool, weighted: bool, scales_inputs: bool, scales_targets: bool) -> Any:
-    """A thread for each input, then for each target, then for each weight and entry of the plan."""
+    """A thread for each input, then for each target, then for each weight, then for each model.
+
+    The last works out the update's numbers once, as most cards are slow in float64.
+    """
     data = "raw X x, raw I indices, raw J starts" if sparse else "raw X x"
     value = "sparse_value(x, indices, starts[row], starts[row + 1], f)" if sparse else "x[row * features + f]"
     return cupy.ElementwiseKernel(
         f"{data}, raw Y y, raw int32 order, raw T row_weights, raw float64 plan, raw int64 cursor,"
-        "raw float64 input_scaling, raw float64 target_scaling, int64 window, int64 M, int64 rows, int64 B,"
+        "raw float64 settings, raw float64 input_scaling, raw float64 target_scaling,"
+        "int64 window, int64 M, int64 rows, int64 B,"
         "int64 features, int64 padded_features, int64 K, int64 padded_K",
-        "raw H inputs, raw T targets, raw T weights, raw float64 now",
+        "raw H inputs, raw T targets, raw T weights, raw float64 now, raw T steps",
         f"""
         const long long step = cursor[0], first = step % window * M * rows;
         auto weight_at = [&](long long place) {{
@@ -80,11 +85,17 @@ def gather(sparse: bool, labels: bool, weighted: bool, scales_inputs: bool, scal
         }} else if ((j -= M * K * rows) < M * rows) {{
             weights[j / rows * B + j % rows] = weight_at(j);
         }} else {{
-            now[j - M * rows] = plan[step * M * PLAN_COLUMNS + j - M * rows];
+            const long long model = j - M * rows;
+            const double* planned = &plan[(step * M + model) * PLAN_COLUMNS];
+            for (int column = 0; column < PLAN_COLUMNS; ++column)
+                now[model * PLAN_COLUMNS + column] = planned[column];
+            static_assert(sizeof(Step<T>) == {STEP_VALUES} * sizeof(T), "STEP_VALUES");
+            const Step<T> numbers(planned, &settings[model * SETTING_COLUMNS]);
+            reinterpret_cast<Step<T>*>(&steps[0])[model] = numbers;
         }}
         """,
         "gpunn_gather",
-        preamble=source("gather.cuh"),
+        preamble=source("gather.cuh", "optimizers.cuh"),
     )
 
 
@@ -171,19 +182,18 @@ def score(name: str) -> Any:
 def update(optimizer: str, penalised: bool, clipped: bool, copies: bool) -> Any:
     """`lanes` threads walk each model. `copies` also writes the products' low-precision copy."""
     return cupy.ElementwiseKernel(
-        "raw T gradient, raw bool is_weight, raw float64 now, raw float64 settings, raw float64 norm_parts,"
-        "int64 parts, int64 M, int64 P, int64 lanes",
+        "raw T gradient, raw bool is_weight, raw T steps, raw float64 now, raw float64 settings,"
+        "raw float64 norm_parts, int64 parts, int64 M, int64 P, int64 lanes",
         "raw T theta, raw T moments, raw H operands, raw float64 squares, raw int64 cursor",
         f"""
         if (i == 0) cursor[0] += 1;
         const long long model = i / lanes;
-        const double *plan = &now[model * PLAN_COLUMNS], *own = &settings[model * SETTING_COLUMNS];
-        if (plan[PLAN_SCALE] == 0) continue;
-        Step<T> step(plan, own);
+        Step<T> step = reinterpret_cast<const Step<T>*>(&steps[0])[model];
+        if (step.scale == 0) continue;
         if ({_flag(clipped)}) {{
             double total = 0;
             for (long long part = 0; part < parts; ++part) total += norm_parts[model * parts + part];
-            step.clip(total, own[SETTING_MAX_NORM]);
+            step.clip(total, settings[model * SETTING_COLUMNS + SETTING_MAX_NORM]);
         }}
         T sum = 0;
         for (long long p = i - model * lanes; p < P; p += lanes) {{
@@ -196,7 +206,7 @@ def update(optimizer: str, penalised: bool, clipped: bool, copies: bool) -> Any:
             if ({_flag(copies)}) operands[at] = H(after);
             if (weight) sum += before * before;
         }}
-        if ({_flag(penalised)}) squares[i] += plan[PLAN_SHARE] * sum;
+        if ({_flag(penalised)}) squares[i] += now[model * PLAN_COLUMNS + PLAN_SHARE] * sum;
         """,
         f"gpunn_{optimizer}",
         preamble=source("optimizers.cuh"),

@@ -15,7 +15,7 @@ from gpunn.architecture import Array
 from gpunn.backend import cupy_kernels as kernels
 from gpunn.backend.cublas import Products
 from gpunn.backend.cupy_feed import DeviceFeed, read_back
-from gpunn.backend.ops import Plan, Stack, Total
+from gpunn.backend.ops import Plan, Setting, Stack, Total
 
 _FEW_OUTPUTS = 32  # up to here one thread takes a whole row's loss
 _UPDATE_THREADS = 1 << 18  # fills the largest device, and bounds the running sums of squared weights
@@ -63,6 +63,10 @@ class CupyOps:
         self.inputs = self._input_rows.mT
         self.targets, self.weights = self._matrix(layout.padded(sizes[-1])), self._matrix(1)
         self._now = cupy.ones((models, len(Plan)))
+        self._steps = cupy.zeros((models, kernels.STEP_VALUES), stack.dtype)
+        self._settings = (
+            cupy.zeros((models, len(Setting))) if stack.settings is None else cupy.asarray(stack.settings)
+        )
         self.lanes = min(layout.size, max(32, _UPDATE_THREADS // models // 32 * 32))
         self._parts = max(1, min(_MOST_PARTS, self.lanes // 2048))
         self.losses, self._scores = cupy.zeros((2, models, 1, self._columns))
@@ -90,12 +94,12 @@ class CupyOps:
         options = len(feed.X) > 1, feed.targets.ndim == 1, feed.weighted, *(s is not None for s in scalings)
         self._launch(
             kernels.gather(*options),
-            *[*feed.X, feed.targets, feed.order, feed.weights, feed.plan, feed.cursor],
+            *[*feed.X, feed.targets, feed.order, feed.weights, feed.plan, feed.cursor, self._settings],
             *[self._totals if scaling is None else cupy.asarray(scaling) for scaling in scalings],
             *[len(feed.order), stack.models, self.batch, self._columns],
             *[sizes[0], self._input_rows.shape[2], sizes[-1], self.targets.shape[1]],
-            *[self._input_rows, self.targets, self.weights, self._now],
-            size=stack.models * (self.batch * (sizes[0] + sizes[-1] + 1) + len(Plan)),
+            *[self._input_rows, self.targets, self.weights, self._now, self._steps],
+            size=stack.models * (self.batch * (sizes[0] + sizes[-1] + 1) + 1),
         )
 
     def product(self, a: Array, b: Array, out: Array = None) -> Array:
@@ -155,7 +159,7 @@ class CupyOps:
     def update(self) -> None:
         stack, gradient = self.stack, self.flat_gradient
         models, size = stack.parameters.shape
-        settings, is_weight = cupy.asarray(stack.settings), cupy.asarray(stack.layout.is_weight())
+        settings, is_weight = self._settings, cupy.asarray(stack.layout.is_weight())
         norm_parts = cupy.zeros((models, self._parts))
         if stack.all_reduce:
             self._launch(stack.all_reduce, gradient)
@@ -166,7 +170,8 @@ class CupyOps:
             self._launch(kernel, (self._parts, models), (kernels.SUM_THREADS,), arguments)
         self._launch(
             kernels.update(stack.optimizer, stack.penalised, stack.clipped, self._operand != stack.dtype),
-            *[gradient, is_weight, self._now, settings, norm_parts, self._parts, models, size, self.lanes],
+            *[gradient, is_weight, self._steps, self._now, settings, norm_parts],
+            *[self._parts, models, size, self.lanes],
             *[stack.parameters, stack.moments, self._operands, self.squares, self.feed.cursor],
             size=models * self.lanes,
         )

@@ -133,7 +133,7 @@ class MLPClassifier(Classifying, BaseMLP):
     @available_if(is_stochastic)  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
         """One epoch on X and y. The first call names all the `classes` that any later one will have."""
-        with self._fitting() as ranks:
+        with self._fitting(X=X) as ranks:
             known = np.asarray(self.classes_) if self.__sklearn_is_fitted__() else None
             if classes is None and known is None:
                 way_out = (

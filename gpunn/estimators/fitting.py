@@ -40,7 +40,7 @@ class Fitting(Saveable):
         `callback(estimator)` runs after each epoch and stops the fit by returning True. `checkpoint` names
         a file for `resume`. With `comm`, an MPI communicator, X and y are this process's share.
         """
-        with self._fitting(comm) as ranks:
+        with self._fitting(comm, X) as ranks:
             options = RunOptions(callback, checkpoint, checkpoint_interval)
             self._fit((X, y, sample_weight), (X_val, y_val, sample_weight_val), ranks, options)
         return self
@@ -60,7 +60,7 @@ class Fitting(Saveable):
         comm: Any = None,
     ) -> Self:
         """Finish the fit that a loaded checkpoint was in, given the same data, saving to the same file."""
-        with self._fitting(comm) as ranks:
+        with self._fitting(comm, X) as ranks:
             options = self._resuming(callback, checkpoint, checkpoint_interval)
             self._resume((X, y, sample_weight), (X_val, y_val, sample_weight_val), ranks, options)
         return self

@@ -72,7 +72,7 @@ def read_y(model: Any, y: Any, rows: int, name: str, numeric: bool) -> Array:
     y = to_host(y).toarray() if is_sparse(y) else y
     if np.ma.is_masked(y) or (numeric and not on_host(y)):
         y = reading.as_numbers(name, y)
-    else:
+    elif type(y) is not np.ndarray or y.dtype.kind not in "biuf":
         options = {
             "ensure_2d": False,
             "ensure_min_samples": 0,
@@ -86,7 +86,7 @@ def read_y(model: Any, y: Any, rows: int, name: str, numeric: bool) -> Array:
             f"Found input variables with inconsistent numbers of samples: {rows} rows of X, "
             f"and {name} of shape {y.shape}. Give one entry a row."
         )
-    if y.ndim > 2:
+    if y.ndim > 2 or not y.size:
         raise ValueError(f"{name} has shape {y.shape}. Give (rows,) or (rows, outputs).")
     if y.shape[1:] == (1,):
         return column_or_1d(y, warn=True) if on_host(y) else y[:, 0]

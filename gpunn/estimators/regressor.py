@@ -131,5 +131,5 @@ class MLPRegressor(Regressing, BaseMLP):
     @available_if(is_stochastic)  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One epoch on X and y."""
-        with self._fitting() as ranks:
+        with self._fitting(X=X) as ranks:
             return self._partial_fit((X, y, sample_weight), None, ranks)

@@ -53,8 +53,9 @@ def fit_on_problems(models: Sequence[BaseMLP], problems: Sequence[Problem]) -> l
 def fit_together(models: Iterable[Model], X: Any, y: Any, sample_weight: Any = None) -> list[Model]:
     """Fit these estimators in place, and return them. Each ends as if it had been fitted alone.
 
-    Those that share layer sizes, activation, loss, solver, batch size, device, precision and engine
-    train as one stack. One that diverges is named in a `FitFailedWarning` and left as it was.
+    Those that share layer sizes, activation, loss, solver, batch size, device, precision, engine and
+    `early_stopping` train as one stack.
+    One that diverges is named in a `FitFailedWarning` and left as it was.
     """
     if not isinstance(models, Iterable):
         raise ValueError(f"models is a {type(models).__name__}. Give a list of estimators.")
@@ -75,7 +76,7 @@ def fit_together(models: Iterable[Model], X: Any, y: Any, sample_weight: Any = N
     before = [dict(vars(model)) for model in listed]
     with contextlib.ExitStack() as undo:
         for model in listed:
-            undo.enter_context(model._fitting())
+            undo.enter_context(model._fitting(X=X))
         jobs = fit_on_problems(listed, [read_for(listed, (X, y, sample_weight))] * len(listed))
     for model, job, attributes in zip(listed, jobs, before):
         if job.error:

@@ -28,7 +28,7 @@ def minimise(job: Job, device: Device, ranks: Ranks, callback: Callable[[], obje
     stack = stack_of([replace(state, target_scaling=target_scaling(job))], device, precision)
     full = FullGradient(stack, device, job.rows, ranks)
     penalties = recipe.penalty * state.architecture.layout.is_weight()
-    state.optimizer, state.moments, job.engine = None, None, "eager"
+    state.optimizer, state.moments = None, None
 
     def objective(parameters: Array) -> tuple[float, Array]:
         loss, gradient = full(parameters)
@@ -39,6 +39,7 @@ def minimise(job: Job, device: Device, ranks: Ranks, callback: Callable[[], obje
 
     def keep(result: Any) -> None:
         state.parameters[...], state.progress.best_loss = result.x, float(result.fun)
+        job.engine = "eager"
 
     def after_iteration(intermediate_result: Any) -> None:
         keep(intermediate_result)

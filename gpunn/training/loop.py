@@ -122,6 +122,7 @@ def _train_stack(jobs: Sequence[Job], device: Device, oversight: Oversight, bar:
                     saved = time.perf_counter()
         except KeyboardInterrupt:
             if trainer.jobs:
+                trainer.wait()
                 trainer.pull()
             raise
         trainer.pull()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.util
 from dataclasses import dataclass
 from typing import Any
 
 from gpunn import checks
 from gpunn.backend.choice import check_device, get_backend
 from gpunn.backend.device import PRECISIONS
+from gpunn.engines.compiled.rules import has_numba
 from gpunn.engines.table import ENGINES
 
 
@@ -36,5 +36,5 @@ def settle_here(model: Any) -> None:
             model.device = "auto"
         if engine in ENGINES and "cpu" not in ENGINES[engine].classes:
             model.engine = "auto"
-    if engine == "compiled" and not importlib.util.find_spec("numba"):
+    if engine == "compiled" and not has_numba():
         model.engine = "auto"

@@ -46,8 +46,8 @@ def _identity(value: Any) -> Hashable:
 
 def dropout_seed(generator_state: dict[str, Any]) -> int:
     """Read off the generator without drawing from it, so that dropout leaves the row order as it was."""
-    inner = generator_state["state"]
-    return zlib.crc32(b"".join(np.asarray(inner[key]).astype("S").tobytes() for key in sorted(inner)))
+    parts = (value for _, value in sorted(generator_state["state"].items()))
+    return zlib.crc32(b"".join(x.astype("<u8").tobytes() if np.ndim(x) else b"%d" % x for x in parts))
 
 
 def initial_parameters(

@@ -146,6 +146,9 @@ class Trainer:
             chosen = slice(None) if len(best) == len(self.jobs) else best
             self._best[chosen], self._has_new_best[chosen] = parameters[chosen], True
 
+    def wait(self) -> None:
+        self._engine.wait()
+
     def pull(self) -> None:
         """Bring the jobs' host states up to date."""
         stack, plain = self._stack, self._stack.architecture.layout

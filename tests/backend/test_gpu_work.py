@@ -86,15 +86,20 @@ def test_softmax_is_linear_in_the_classes():
 
 
 @pytest.mark.parametrize(("precision", "operand"), [("float32", 4), ("bfloat16", 2)])
-def test_kernels_write_little_more_than_they_must(precision, operand):
-    """Low precision adds no launch: the kernel that writes a value writes its copy."""
-    inputs, hidden, outputs, batch = 120, 128, 8, 64
-    epoch = network_epoch([inputs, hidden, outputs], batch, batch, precision=precision)
+def test_kernels_move_little_more_than_they_must(precision, operand):
+    """Low precision adds no launch: the kernel that writes a value writes its copy. -s shows the ratios."""
+    inputs, hidden, outputs, batch = 1024, 2048, 8, 32
+    X, labels = problem(batch, inputs, outputs, "cross_entropy")
+    net = Network([inputs, hidden, outputs], device="cuda", engine="eager", precision=precision)
+    epoch = one_epoch(lambda epochs: net.fit(X.astype(np.float32), labels, epochs, batch))
     parameters = (inputs + 1) * hidden + (hidden + 1) * outputs
-    least = batch * (operand * (inputs + 2 * hidden + outputs) + 4 * outputs) + parameters * (
-        12 + operand % 4
-    )
-    assert least <= epoch["kernel_bytes_written"] <= 1.06 * least
+    least_read = 4 * (batch * (inputs + 1 + 3 * hidden + 2 * outputs) + 4 * parameters)
+    least_written = batch * (operand * (inputs + 2 * hidden + outputs) + 4 * outputs)
+    least_written += parameters * (12 + operand % 4)
+    read, written = epoch["kernel_bytes_read"] / least_read, epoch["kernel_bytes_written"] / least_written
+    print(f"{precision}: {read:.2f} times the least bytes read, {written:.2f} times the least written")
+    assert 1 <= read <= 1.4  # the counter takes a number that a whole warp shares as read by each thread
+    assert 1 <= written <= 1.02
     assert epoch["kernels"] + epoch["gemms"] == 5 * 2 + 2
     assert epoch["first"]["gemms_unaligned"] == 0
 

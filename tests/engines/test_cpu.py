@@ -1,4 +1,3 @@
-import importlib.util
 import os
 import tracemalloc
 
@@ -9,7 +8,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpunn import MLPClassifier, MLPRegressor, Network
 from gpunn.backend.threads import thread_count
-from gpunn.engines.compiled import engine, functions, recorder
+from gpunn.engines.compiled import engine, functions, recorder, rules
 from gpunn.engines.eager_cpu import EagerCpu
 from tests.support import assert_close, problem, run_python
 
@@ -92,7 +91,7 @@ def test_auto_goes_by_the_size_of_the_fit(monkeypatch):
         return net.engine_
 
     assert (chosen(2), chosen(2000)) == ("eager", "compiled")
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(rules, "has_numba", lambda: False)
     assert chosen(2000) == "eager"
     with pytest.raises(ValueError, match=r"needs Numba.*\[fast\]"):
         fitted()

@@ -83,7 +83,7 @@ TINY = Case((8, 32, 32, 1), "squared_error", "tanh", precision="float32", stored
 
 
 def trained(*jobs, callback=None):
-    train(jobs, Oversight(callback, shows_progress=False))
+    train(jobs, Oversight(callback, shows_progress=False, independent=True))
     assert {job.engine for job in jobs} == {jobs[0].placement.engine}
     return jobs
 

@@ -43,6 +43,15 @@ def test_ctrl_c_keeps_what_was_learned_and_is_raised(ctrl_c, placement):
     assert model.partial_fit(X, Y).network_._state.steps == 12
 
 
+def test_ctrl_c_before_the_first_step_keeps_the_earlier_model(monkeypatch):
+    model = regressor(max_iter=3, device="cpu").fit(X, Y)
+    before = model.predict(X)
+    monkeypatch.setattr(trainer, "build_engine", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, -Y)
+    assert (model.predict(X) == before).all()
+
+
 @pytest.mark.parametrize("search", [GridSearchCV, gpunn.MLPSearchCV])
 def test_ctrl_c_stops_a_search(ctrl_c, search):
     searching = search(regressor(device="cpu"), {"alpha": [0.1, 1]})

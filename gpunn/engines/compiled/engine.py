@@ -69,6 +69,7 @@ class Compiled(Engine):
         # Held between calls too: BLAS's own threads spin for a while after each use, on our cores.
         self._resources.enter_context(single_threaded_blas())
         self._helpers = range(1, workers)
+        self._helping: list[Future[None]] = []
         self._pool = self._resources.enter_context(ThreadPoolExecutor(workers))
 
     def _record(self, workers: int, shards: int) -> list[Recorder]:
@@ -148,9 +149,14 @@ class Compiled(Engine):
 
     def run(self, first_step: int, n_steps: int) -> None:
         self._counters.fill(0)
-        helping = [self._pool.submit(self._replay, worker, first_step, n_steps) for worker in self._helpers]
+        self._helping = [
+            self._pool.submit(self._replay, worker, first_step, n_steps) for worker in self._helpers
+        ]
         self._replay(0, first_step, n_steps)
-        for helper in helping:
+        self.wait()
+
+    def wait(self) -> None:
+        for helper in self._helping:
             if not helper.cancel():  # one that never got a core is not waited for
                 helper.result()
 

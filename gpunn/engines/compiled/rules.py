@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,18 @@ _FLOPS_PER_THREAD = 4e6  # with less, waiting for each other costs more than sha
 _ROWS_PER_THREAD = 32
 
 
+@cache
+def has_numba() -> bool:
+    return importlib.util.find_spec("numba") is not None
+
+
 def _is_readable(array: Any) -> bool:
     return bool(array.flags.aligned) and (array.dtype.itemsize <= 2 or array.dtype in WIDE_TYPES)
 
 
 def refusal(task: Task) -> str | None:
     X = task.data.X
-    if not importlib.util.find_spec("numba"):
+    if not has_numba():
         return 'it needs Numba, which `pip install ".[fast]"` brings'
     if task.stack.all_reduce:
         return "it runs in one process, and comm is given"
