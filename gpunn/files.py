@@ -30,10 +30,15 @@ def _pack(value: Any, name: str, tensors: dict[str, Any]) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "Mm":
         return {"$time": [value.dtype.str, np.asarray(value).astype(np.int64).tolist()]}
     if isinstance(value, np.ndarray):
-        if value.dtype.kind in "biuf":
+        if value.dtype.kind in "biuf" and value.dtype.itemsize <= 8:
             tensors[name] = np.asarray(value, value.dtype.newbyteorder("<"), order="C")
             return {"$tensor": name}
-        return {"$array": [value.dtype.str, _pack(value.tolist(), name, tensors)]}
+        return {
+            "$array": [
+                "T" if value.dtype.kind == "T" else value.dtype.str,
+                _pack(value.tolist(), name, tensors),
+            ]
+        }
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, dict):
         if all(isinstance(key, str) and not key.startswith("$") and "." not in key for key in value):
@@ -55,7 +60,7 @@ def _pack(value: Any, name: str, tensors: dict[str, Any]) -> Any:
 
 
 def _array(dtype: str, values: list[Any]) -> Any:
-    if np.dtype(dtype).kind not in "USO" or np.dtype(dtype).itemsize * len(values) > 8 * _LONGEST_HEADER:
+    if np.dtype(dtype).kind not in "USOT" or np.dtype(dtype).itemsize * len(values) > 8 * _LONGEST_HEADER:
         raise ValueError(f"it claims {len(values)} labels of type {dtype}")
     return np.array(values, dtype)
 
@@ -113,6 +118,10 @@ def check_writable(name: str, path: Any) -> None:
         raise ValueError(
             f"{name}={os.fspath(path)!r} cannot be written. Name a file in an existing, writable folder."
         )
+
+
+def check_storable(model: dict[str, Any]) -> None:
+    _pack(model, "model", {})
 
 
 def write(path: PathLike, model: dict[str, Any]) -> None:

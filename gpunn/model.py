@@ -8,8 +8,11 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpunn import checks, files
 from gpunn.backend.arrays import device_of
+from gpunn.backend.device import explaining_memory_errors
 from gpunn.files import PathLike
 from gpunn.state import State
 from gpunn.training.job import Job
@@ -41,7 +44,7 @@ class Saveable:
         """A fit builds new state and never changes the old, so a failure has only to put that back."""
         before, ranks = dict(vars(self)), Ranks(comm)
         try:
-            with ranks.failing_together(), device_of(X):
+            with ranks.failing_together(), device_of(X), explaining_memory_errors():
                 yield ranks
         except BaseException as error:
             if not getattr(error, "keeps_model", False):
@@ -70,7 +73,8 @@ class Saveable:
             answer = callback(self)
             for job, state in zip(jobs, published()):
                 job.state.parameters[...] = state.parameters
-            return answer
+            # Not any true value: a function that records a score may well return it.
+            return answer is True or (getattr(answer, "dtype", None) == np.bool_ and bool(answer))
 
         def save() -> None:
             publish()
@@ -83,6 +87,8 @@ class Saveable:
         if options.checkpoint is not None:
             if not ranks.rank:
                 files.check_writable("checkpoint", options.checkpoint)
+            publish()
+            files.check_storable(self._encode(False))
             path, oversight.save = os.path.abspath(options.checkpoint), save
         with keeping_model_on_interrupt(jobs, publish):
             train(jobs, oversight)
@@ -102,7 +108,7 @@ def keeping_model_on_interrupt(jobs: Sequence[Job], publish: Callable[[], None])
     try:
         yield
     except KeyboardInterrupt as interrupt:
-        if any(job.engine for job in jobs) and not any(job.error for job in jobs):
+        if all(job.engine for job in jobs) and not any(job.error for job in jobs):
             publish()
             interrupt.keeps_model = True  # type: ignore[attr-defined]
         raise

@@ -94,13 +94,14 @@ def test_a_file_holds_the_whole_model(kind, path):
         np.array([-3, 0, 9], np.int8),
         np.array([1, 2, 3], np.float32),
         np.array([False, True]),
+        np.array(["a", "né"], "T"),
         np.array(["2020-01-01", "2021-01-01"], "M8[ns]"),
     ],
     ids=lambda classes: str(classes.dtype),
 )
 def test_labels_keep_their_type(classes, path):
     model = MLPClassifier(**BASE, device="cpu").fit(X, classes[LABELS % len(classes)])
-    model.save(path)
+    model.partial_fit(X, classes[LABELS % len(classes)]).save(path)
     predicted = gpunn.load(path).predict(X)
     assert predicted.dtype == classes.dtype
     assert repr(predicted.tolist()) == repr(model.predict(X).tolist())
@@ -131,6 +132,10 @@ def test_what_cannot_be_saved_is_named(path):
     days = np.array([pd.Timestamp(2020, 1, day).date() for day in (1, 2, 3)])
     with pytest.raises(ValueError, match=r"classes_.0 is datetime.date.*cannot hold a date"):
         MLPClassifier(**BASE, device="cpu").fit(X, days[LABELS]).save(path)
+    epochs = []
+    with pytest.raises(ValueError, match="cannot hold a date"):
+        MLPClassifier(**BASE, device="cpu").fit(X, days[LABELS], checkpoint=path, callback=epochs.append)
+    assert epochs == []
     with pytest.raises(FileNotFoundError, match="nowhere"):
         fitted("Network").save(path.parent / "nowhere" / "model")
     assert list(path.parent.iterdir()) == []

@@ -25,6 +25,19 @@ def weight_type(precision: str) -> np.dtype[Any]:
     return np.dtype(np.float64 if precision == "float64" else np.float32)
 
 
+@contextlib.contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        if not type(error).__module__.startswith("cupy"):
+            raise
+        raise DeviceMemoryError(
+            f"The GPU ran out of memory ({error}) Lower batch_size or the layers' widths, pass the data "
+            "as a host array so that it can stream, or use device='cpu'."
+        ) from None
+
+
 class Device:
     """The CPU, and the base of `Gpu`."""
 
@@ -71,14 +84,8 @@ class Gpu(Device):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        try:
-            with self.xp.cuda.Device(self.index):
-                yield
-        except self.xp.cuda.memory.OutOfMemoryError as error:
-            raise DeviceMemoryError(
-                f"The GPU ran out of memory ({error}) Lower batch_size or the layers' widths, pass the data "
-                "as a host array so that it can stream, or use device='cpu'."
-            ) from None
+        with self.xp.cuda.Device(self.index), explaining_memory_errors():
+            yield
 
     def precision(self, wanted: str) -> str:
         has_tensor_formats = int(self.xp.cuda.Device(self.index).compute_capability) >= 80

@@ -197,9 +197,7 @@ class BaseMLP(Fitting, Predicting, FittedMLP):
 
     def _conclude(self, job: Job) -> None:
         if not isinstance(self.random_state, int | np.integer):
-            self._generator().set_state(
-                job.run.generator
-            )  # a shared generator moves on, as if we had drawn from it
+            randomness.move_on(self._generator(), job.first_generator, job.run.generator)
         self._show(job)
 
     def _run(

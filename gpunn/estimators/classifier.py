@@ -119,7 +119,10 @@ class MLPClassifier(Classifying, BaseMLP):
                 problem.sparse_labels,
                 activation,
             )
-        elif problem.classes.tolist() != list(self.classes_) or activation != self.out_activation_:
+        elif (
+            problem.classes.tolist() != np.asarray(self.classes_).tolist()
+            or activation != self.out_activation_
+        ):
             raise ValueError(
                 "warm_start can only be used where `y` has the same classes, in the same form, as before: "
                 f"{np.asarray(self.classes_).tolist()[:20]}. It now has {problem.classes.tolist()[:20]}. "

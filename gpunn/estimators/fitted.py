@@ -24,6 +24,13 @@ from gpunn.state import FORMAT_VERSION, State, check_version
 from gpunn.training import randomness
 from gpunn.training.placement import Placement, settle_here
 
+_CURVES = (
+    "loss_curve_",
+    "best_loss_",
+    "validation_scores_",
+    "validation_loss_curve_",
+    "best_validation_score_",
+)
 _KEPT_ATTRIBUTES = ("n_features_in_", "feature_names_in_", "classes_", "_sparse_labels")
 
 
@@ -98,6 +105,9 @@ class FittedMLP(Estimator):
         return self._coefs is not None and self._intercepts is not None
 
     def _bind(self, state: State) -> None:
+        if self._bound and self._bound.parameters is state.parameters and not self._is_assigned():
+            self._bound = state  # lists that the user has taken out stay live
+            return
         theta = state.architecture.layout.theta(state.parameters)
         self._coefs, self._intercepts = (
             [matrix[:, 1:].T for matrix in theta],
@@ -160,7 +170,9 @@ class FittedMLP(Estimator):
     @property
     def network_(self) -> Network:
         """The fitted `Network`, which shares its weights with this estimator."""
-        return self._network()
+        network = self._network()
+        vars(network).update(vars(Placement.of(self)))
+        return network
 
     def _held(self, name: str) -> list[Array]:
         if getattr(self, name) is None:
@@ -198,6 +210,8 @@ class FittedMLP(Estimator):
         self.n_iter_, self.t_ = progress.epochs, progress.rows_seen
         self.loss_ = progress.best_loss if self.solver == "lbfgs" or not history.loss else history.loss[-1]
         if self.solver == "lbfgs":
+            for name in _CURVES:
+                self.__dict__.pop(name, None)
             return
         stops_early = progress.best_validation > -math.inf
         self.loss_curve_, self.best_loss_ = history.loss, None if stops_early else progress.best_loss

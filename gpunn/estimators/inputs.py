@@ -43,7 +43,8 @@ def read_X(model: Any, X: Any, reset: bool, name: str = "X") -> Any:
         X = reading.read_inputs(X, None, name)
         return validate_data(model, X, reset=reset, skip_check_array=True)
     try:
-        X = validate_data(model, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
+        read = validate_data(model, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
+        return reading.read_inputs(read, None, name)
     except (ValueError, TypeError) as error:
         if hasattr(X, "columns") and (unusable := _columns_of_text(X)):
             raise ValueError(
@@ -51,7 +52,6 @@ def read_X(model: Any, X: Any, reset: bool, name: str = "X") -> Any:
                 "or use gpunn.TabularClassifier or TabularRegressor, which take such a table as it is."
             ) from error
         raise
-    return reading.read_inputs(X, None, name)
 
 
 def _columns_of_text(frame: Any) -> list[str]:

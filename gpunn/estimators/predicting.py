@@ -52,6 +52,10 @@ class Predicting:
         export(path, self._predictor()[0].states, getattr(self, "classes_", None), squeezes=True)
 
 
+def _probabilities(predictor: Predictor, u: Array, dtype: Any) -> Array:
+    return mean_output(predictor, labels.class_logits(u), dtype).T
+
+
 class Classifying(Predicting, ClassifierMixin):
     classes_: Array
     _sparse_labels = False  # y was a sparse indicator matrix, so predictions are too
@@ -74,17 +78,16 @@ class Classifying(Predicting, ClassifierMixin):
 
     def predict_proba(self, X: Any) -> Array:
         """The probability of each of `classes_`, (rows, classes)."""
-        return self._map(
-            X, lambda predictor, u, dtype: mean_output(predictor, labels.class_logits(u), dtype).T
-        )
+        return self._map(X, _probabilities)
 
     def predict_log_proba(self, X: Any) -> Array:
-        """The logarithm of `predict_proba`, from the logits, so that it is always finite."""
+        """The logarithm of `predict_proba`, taken from the logits where that underflows, so always finite."""
 
         def finish(predictor: Predictor, u: Array, dtype: Any) -> Array:
             logs = labels.log_probabilities(u.astype(dtype, copy=False), predictor.architecture)
-            top = logs.max(axis=0)
-            return (top + np.log(np.exp(logs - top).mean(axis=0))).T
+            top, chances = logs.max(axis=0), _probabilities(predictor, u, dtype)
+            from_logits = (top + np.log(np.exp(logs - top).mean(axis=0))).T
+            return np.where(chances > 1e-30, np.log(chances), from_logits)
 
         return self._map(X, finish)
 

@@ -119,6 +119,11 @@ class MLPRegressor(Regressing, BaseMLP):
         for name, rows in (("y", problem.rows), ("y_val", problem.validation)):
             if rows:
                 check_target_range(name, rows.data.targets, self.loss)
+        scaling = self._network()._state.target_scaling if goes_on else None
+        if self.loss == "poisson" and scaling is not None and scaling[0].any():
+            raise ValueError(
+                "loss='poisson' cannot go on from a fit on centred targets. Use warm_start=False."
+            )
         return problem.rows, problem.validation
 
     def _target_scaling(self, rows: Rows, ranks: Ranks) -> Array:

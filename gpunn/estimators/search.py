@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import joblib
 import numpy as np
-from scipy.stats import rankdata
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import FitFailedWarning
 from sklearn.metrics import check_scoring
@@ -30,7 +29,9 @@ from gpunn.estimators.search_folds import (
     final_step,
     fit_and_score,
     prepare_fold,
+    takes_weights,
 )
+from gpunn.estimators.search_results import tabulate
 from gpunn.estimators.together import check_ours
 
 
@@ -130,13 +131,20 @@ class MLPSearchCV(GridSearchCV):
             raise ValueError(f"cv={self.cv!r} gives no split. Give a number of folds, or a splitter.")
         if self.verbose:
             print(f"Fitting {len(models)} candidates on {len(splits)} folds")
-        scoring = (
-            check_scoring(self.estimator, scorers, raise_exc=True) if isinstance(scorers, dict) else scorers
-        )
+        scoring = scorers if isinstance(scorers, dict) else {"score": scorers}
+        if score_weights is not None and (plain := [n for n, s in scoring.items() if not takes_weights(s)]):
+            warnings.warn(
+                f"The scorer for {plain} takes no sample_weight, so it is unweighted.", stacklevel=2
+            )
         with Parallel(self.n_jobs, pre_dispatch=self.pre_dispatch) as parallel:
             folds = self._prepare(parallel, models, tuple(data), splits, step_parameters)
             outcomes = self._evaluate(parallel, models, folds, scoring)
-        results, metrics = _tabulate(settings, outcomes, self.error_score)
+        found = dict.fromkeys(
+            name for row in outcomes for outcome in row for name in outcome.scores.get("test", ())
+        )
+        # The metrics by name, if there are several. One function may return them all, as a dict.
+        metrics = scorers if isinstance(scorers, dict) else {} if found.keys() <= {"score"} else found
+        results = tabulate(settings, outcomes, list(metrics or ["score"]), self.error_score)
         best = self._best(results, metrics)
         if self.refit:
             started = time.perf_counter()
@@ -149,6 +157,10 @@ class MLPSearchCV(GridSearchCV):
             best, cv_results_=results, n_splits_=len(splits), scorer_=scorers, multimetric_=bool(metrics)
         )
         return self
+
+    def score(self, X: Any, y: Any = None, **params: Any) -> Any:
+        """The best estimator's score, by `scoring`."""
+        return super().score(to_host(X), to_host(y), **params)
 
     def _prepare(
         self, parallel: Any, models: list[Any], data: Any, splits: list[Any], parameters: Any
@@ -199,7 +211,7 @@ class MLPSearchCV(GridSearchCV):
                 [final_step(models[c]) for c, _ in piece],
                 [folds[c][s] for c, s in piece],
                 scoring,
-                self.error_score == "raise",
+                self.error_score,
             )
             for piece in pieces
         )
@@ -226,39 +238,8 @@ class MLPSearchCV(GridSearchCV):
         metric = self.refit if metrics else "score"
         index = int(results[f"rank_test_{metric}"].argmin())
         score = results[f"mean_test_{metric}"][index]
-        return {"best_index_": index, "best_params_": results["params"][index], "best_score_": score}
-
-
-def _parameter_column(settings: list[dict[str, Any]], name: str) -> Any:
-    values = {row: setting[name] for row, setting in enumerate(settings) if name in setting}
-    numbers = all(isinstance(value, Real | np.bool_) for value in values.values())
-    column = np.ma.masked_all(len(settings), np.array(list(values.values())).dtype if numbers else object)
-    for row, value in values.items():
-        column[row] = value
-    return column
-
-
-def _tabulate(
-    settings: list[dict[str, Any]], outcomes: list[list[Outcome]], error_score: Any
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """`cv_results_` as scikit-learn lays it out, and the metrics by name if there are several."""
-    results: dict[str, Any] = {}
-    for name in ("fit_time", "score_time"):
-        seconds = np.array([[getattr(outcome, name) for outcome in row] for row in outcomes])
-        results |= {f"mean_{name}": seconds.mean(axis=1), f"std_{name}": seconds.std(axis=1)}
-    for name in dict.fromkeys(name for setting in settings for name in setting):
-        results[f"param_{name}"] = _parameter_column(settings, name)
-    results["params"] = settings
-    scored = [outcome.scores for row in outcomes for outcome in row]
-    metrics: dict[str, Any] = next((s["test"] for s in scored if isinstance(s.get("test"), dict)), {})
-    parts = ["test", "train"] if any("train" in scores for scores in scored) else ["test"]
-    for metric, part in product(metrics or ["score"], parts):
-        flat = [error_score if part not in s else s[part][metric] if metrics else s[part] for s in scored]
-        scores, name = np.array(flat, float).reshape(len(settings), -1), f"{part}_{metric}"
-        results |= {f"split{split}_{name}": column for split, column in enumerate(scores.T)}
-        results |= {f"mean_{name}": (means := scores.mean(axis=1)), f"std_{name}": scores.std(axis=1)}
-        if part == "test":
-            results[f"rank_{name}"] = rankdata(np.where(np.isnan(means), np.inf, -means), "min").astype(
-                np.int32
+        if np.isnan(score):
+            warnings.warn(
+                "No candidate has a score on every fold, so the first stands in as the best.", stacklevel=3
             )
-    return results, metrics
+        return {"best_index_": index, "best_params_": results["params"][index], "best_score_": score}

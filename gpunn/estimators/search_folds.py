@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -14,9 +15,12 @@ from sklearn.utils import _safe_indexing
 
 from gpunn.backend.arrays import beside, on_host, to_host
 from gpunn.estimators.base import warn_if_unconverged
-from gpunn.estimators.together import fit_on_problems, read_for
+from gpunn.estimators.inputs import Problem
+from gpunn.estimators.together import read_for, train_together
+from gpunn.training.job import Job
+from gpunn.training.ranks import ALONE
 
-Scoring = Callable[..., Any]  # (model, X, y, sample_weight=) → a score, or a dict of them
+Scorers = Mapping[str, Callable[..., Any]]  # each (model, X, y) → a score, or a dict of them
 
 
 def final_step(model: Any) -> Any:
@@ -41,7 +45,8 @@ class Fold:
     steps: list[tuple[str, Any]]  # fitted on the training rows alone
     prepared: tuple[Any, Any, Any]  # X after those steps, y and the weights, to train on
     scored: dict[str, tuple[Any, Any, Any]]  # "test", and perhaps "train": raw X, y and the scorer's weights
-    seconds: float
+    seconds: float = 0.0
+    error: Exception | None = None
 
 
 def prepare_fold(
@@ -57,61 +62,79 @@ def prepare_fold(
     scored = {"test": (test[0], to_host(test[1]), to_host(test[3]))}
     if scores_training:
         scored["train"] = X, to_host(y), to_host(score_weights)
+    fold = Fold([], (X, y, weights), scored)
     if steps:
         pipeline = clone(Pipeline(steps))
-        X = pipeline.fit_transform(X, y, **{name: take(v, split[0]) for name, v in step_parameters.items()})
-        steps = pipeline.steps
-    return Fold(steps, (X, y, weights), scored, time.perf_counter() - started)
+        try:
+            X = pipeline.fit_transform(
+                X, y, **{name: take(v, split[0]) for name, v in step_parameters.items()}
+            )
+        except Exception as error:  # it counts against the candidates that have these steps
+            fold.error = error
+        fold.steps, fold.prepared = pipeline.steps, (X, y, weights)
+    fold.seconds = time.perf_counter() - started
+    return fold
 
 
 @dataclass
 class Outcome:
-    scores: dict[str, Any]  # by "test" and "train"; empty where it failed
+    scores: dict[str, Any]  # by "test" and "train", then by metric; what failed is absent
     fit_time: float
     score_time: float = 0.0
     error: Exception | None = None
 
 
 def fit_and_score(
-    candidates: Sequence[Any], folds: Sequence[Fold], scoring: Scoring, raises: bool
+    candidates: Sequence[Any], folds: Sequence[Fold], scorers: Scorers, error_score: Any
 ) -> list[Outcome]:
     """Candidate i on fold i, all together. Each is charged an equal share of the time."""
     started, models = time.perf_counter(), [clone(candidate) for candidate in candidates]
-    problems = {
-        fold: read_for([m for m, own in zip(models, folds) if own is fold], fold.prepared)
-        for fold in dict.fromkeys(folds)
-    }
-    for problem in list(problems.values())[1:]:
-        problem.warned = True  # the folds are all of one scale
-    jobs = fit_on_problems(models, [problems[fold] for fold in folds])
-    warn_if_unconverged(jobs)
-    share, outcomes = (time.perf_counter() - started) / len(models), []
-    for model, fold, job in zip(models, folds, jobs):
-        outcomes.append(outcome := Outcome({}, share + fold.seconds, error=job.error))
-        if job.error and raises:
-            raise job.error
-        if not job.error:
-            _score(
-                outcome,
-                Pipeline([*fold.steps, ("gpunn", model)]) if fold.steps else model,
-                fold,
-                scoring,
-                raises,
-            )
+    outcomes = [Outcome({}, fold.seconds, error=fold.error) for fold in folds]
+    problems: dict[Fold, Problem] = {}
+    jobs: dict[int, Job] = {}
+    for number, (model, fold) in enumerate(zip(models, folds)):
+        if fold.error:
+            continue
+        try:
+            if fold not in problems:
+                problems[fold] = read_for([m for m, own in zip(models, folds) if own is fold], fold.prepared)
+                problems[fold].warned = len(problems) > 1  # the folds are all of one scale
+            jobs[number] = model._begin(problems[fold], ALONE, False)
+        except ValueError as error:
+            outcomes[number].error = error
+    train_together([models[number] for number in jobs], list(jobs.values()))
+    warn_if_unconverged(list(jobs.values()))
+    share = (time.perf_counter() - started) / len(models)
+    for number, (model, fold, outcome) in enumerate(zip(models, folds, outcomes)):
+        outcome.fit_time += share
+        outcome.error = outcome.error or jobs[number].error
+        if outcome.error and error_score == "raise":
+            raise outcome.error
+        whole = Pipeline([*fold.steps, ("gpunn", model)]) if fold.steps else model
+        for part, data in () if outcome.error else reversed(fold.scored.items()):
+            started = time.perf_counter()
+            outcome.scores[part] = _scores(whole, data, scorers, error_score)
+            outcome.score_time = time.perf_counter() - started
     return outcomes
 
 
-def _score(outcome: Outcome, model: Any, fold: Fold, scoring: Scoring, raises: bool) -> None:
-    for name, (X, y, weights) in reversed(fold.scored.items()):
-        started = time.perf_counter()
+def takes_weights(scorer: Any) -> bool:
+    """scikit-learn's scorers all have the keyword; only they know whether their metric does."""
+    asks = getattr(scorer, "_accept_sample_weight", None)
+    return bool(asks() if asks else "sample_weight" in inspect.signature(scorer).parameters)
+
+
+def _scores(model: Any, data: tuple[Any, Any, Any], scorers: Scorers, error_score: Any) -> dict[str, Any]:
+    X, y, weights = data
+    scores: dict[str, Any] = {}
+    for name, scorer in scorers.items():
+        weighing = {"sample_weight": weights} if weights is not None and takes_weights(scorer) else {}
         try:  # scikit-learn's scorers take only host arrays
-            outcome.scores[name] = scoring(
-                model, to_host(X), y, **({} if weights is None else {"sample_weight": weights})
-            )
+            score = scorer(model, to_host(X), y, **weighing)
         except Exception as error:
-            if raises:
+            if error_score == "raise":
                 raise
-            warnings.warn(
-                f"Scoring failed, so this {name} score is error_score: {error!r}", UserWarning, stacklevel=2
-            )
-        outcome.score_time = time.perf_counter() - started
+            warnings.warn(f"Scoring failed, so {name} is {error_score}: {error!r}", UserWarning, stacklevel=2)
+        else:
+            scores |= score if isinstance(score, dict) else {name: score}
+    return scores

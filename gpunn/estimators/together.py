@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 from sklearn.base import is_classifier
 from sklearn.exceptions import FitFailedWarning
 
+from gpunn.backend.arrays import device_of
+from gpunn.backend.device import explaining_memory_errors
 from gpunn.estimators.base import BaseMLP, warn_if_unconverged
 from gpunn.estimators.fitting import NOTHING
 from gpunn.estimators.inputs import Problem
-from gpunn.model import keeping_model_on_interrupt
 from gpunn.training.job import Job
 from gpunn.training.loop import Oversight, train
 from gpunn.training.ranks import ALONE
@@ -35,19 +36,14 @@ def read_for(models: Sequence[BaseMLP], training: tuple[Any, Any, Any]) -> Probl
     return reader._read(training, NOTHING, ALONE, reader._goes_on())
 
 
-def fit_on_problems(models: Sequence[BaseMLP], problems: Sequence[Problem]) -> list[Job]:
-    """Fit each model on its problem. One whose job ends with an `error` has not been given the result."""
-    jobs = [model._begin(problem, ALONE, model._goes_on()) for model, problem in zip(models, problems)]
-
-    def publish() -> None:
-        for model, job in zip(models, jobs):
-            if not job.error:
-                model._conclude(job)
-
-    with keeping_model_on_interrupt(jobs, publish):
+def train_together(models: Sequence[BaseMLP], jobs: Sequence[Job]) -> None:
+    """Each model is given its job's result, unless that diverged or Ctrl-C came before its first step."""
+    try:
         train(jobs, Oversight(independent=True))
-    publish()
-    return jobs
+    finally:
+        for model, job in zip(models, jobs):
+            if job.engine and not job.error:
+                model._conclude(job)
 
 
 def fit_together(models: Iterable[Model], X: Any, y: Any, sample_weight: Any = None) -> list[Model]:
@@ -73,14 +69,16 @@ def fit_together(models: Iterable[Model], X: Any, y: Any, sample_weight: Any = N
         raise ValueError(
             "models holds the same estimator twice. Give each place its own, with sklearn.base.clone."
         )
-    before = [dict(vars(model)) for model in listed]
-    with contextlib.ExitStack() as undo:
-        for model in listed:
-            undo.enter_context(model._fitting(X=X))
-        jobs = fit_on_problems(listed, [read_for(listed, (X, y, sample_weight))] * len(listed))
-    for model, job, attributes in zip(listed, jobs, before):
-        if job.error:
-            model._put_back(attributes)
+    before, jobs = [dict(vars(model)) for model in listed], []
+    try:
+        with device_of(X), explaining_memory_errors():
+            problem = read_for(listed, (X, y, sample_weight))
+            jobs = [model._begin(problem, ALONE, model._goes_on()) for model in listed]
+            train_together(listed, jobs)
+    finally:
+        for model, attributes, job in zip_longest(listed, before, jobs):
+            if not job or not job.engine or job.error:
+                model._put_back(attributes)
     for number, job in enumerate(jobs):
         if job.error:
             warnings.warn(f"models[{number}] was left as it was. {job.error}", FitFailedWarning, stacklevel=2)

@@ -60,7 +60,7 @@ def begin_run(state: State, recipe: Recipe, placement: Placement, generator: dic
     if progress.initial_rate != optimizer.learning_rate:
         progress.rate = progress.initial_rate = optimizer.learning_rate
     progress.epochs = 0
-    state.run = Run(recipe.encode(), generator, dropout_seed(generator))
+    state.run = Run(recipe.encode(), generator, dropout_seed(generator, progress.rows_seen))
     return state.run
 
 
@@ -79,6 +79,7 @@ class Job:
     def __post_init__(self) -> None:
         assert self.state.run is not None
         self.run = self.state.run
+        self.first_generator = self.run.generator
         self.recipe = Recipe.decode(self.run.recipe)
         self.rows = self.given.subset(self.run.rows)
         split = self.run.validation_rows
@@ -167,4 +168,4 @@ class Job:
         if run.best_parameters is not None:
             state.parameters[...] = run.best_parameters
         run.rows = run.validation_rows = run.shuffle = run.best_parameters = None
-        state.run = run if run.fingerprint else None
+        state.run = run if run.fingerprint and run.ended else None  # an epoch cut short cannot be resumed

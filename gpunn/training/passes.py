@@ -61,8 +61,7 @@ class Validation(_Pass):
         variance = np.ones((stack.models, outputs))
         if not self._classifies:
             known = {rows: rows.moments(rows.data.targets, ranks) for rows in dict.fromkeys(shares)}
-            mean, variance = np.array([known[rows] for rows in shares]).swapaxes(0, 1)
-            variance[variance <= (1e-14 * mean) ** 2] = 0
+            variance = np.array([known[rows][1] for rows in shares])
             if stack.target_scaling is not None:
                 variance *= stack.target_scaling[:, 1] ** 2
         # An output that is constant scores 0, as in scikit-learn.

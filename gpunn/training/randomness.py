@@ -44,9 +44,18 @@ def _identity(value: Any) -> Hashable:
     return value.tobytes() if isinstance(value, np.ndarray) else value
 
 
-def dropout_seed(generator_state: dict[str, Any]) -> int:
-    """Read off the generator without drawing from it, so that dropout leaves the row order as it was."""
-    parts = (value for _, value in sorted(generator_state["state"].items()))
+def move_on(shared: np.random.RandomState, copied: dict[str, Any], reached: dict[str, Any]) -> None:
+    """Put a generator where the fit's copy of it ended, unless someone has drawn from it meanwhile."""
+    if _identity(state_of(shared)) == _identity(copied):
+        shared.set_state(reached)
+
+
+def dropout_seed(generator_state: dict[str, Any], rows_seen: int) -> int:
+    """Read off the generator without drawing from it, so that dropout leaves the row order as it was.
+
+    A warm start begins from the same generator each time, and must not repeat its masks.
+    """
+    parts: list[Any] = [*(value for _, value in sorted(generator_state["state"].items())), rows_seen]
     return zlib.crc32(b"".join(x.astype("<u8").tobytes() if np.ndim(x) else b"%d" % x for x in parts))
 
 

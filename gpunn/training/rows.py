@@ -37,22 +37,36 @@ class Rows:
         )
 
     def moments(self, values: Any, ranks: Ranks) -> tuple[Array, Array]:
-        """The weighted mean and variance of each column of `values`, over these rows of every rank."""
-        total = ranks.sum(self.total_weight)
-        if is_sparse(values):
-            values = to_host(values).astype(np.float64)
-            values = values if self.index is None else values[self.index]
-            weights = np.ones(len(self)) if self.weights is None else self.weights
-            mean = ranks.sum(values.T @ weights) / total
-            stored = np.repeat(weights, np.diff(values.indptr))
-            columns = values.indices, values.shape[1]
-            squares = np.bincount(columns[0], stored * (values.data - mean[columns[0]]) ** 2, columns[1])
-            zeros = np.maximum(weights.sum() - np.bincount(columns[0], stored, columns[1]), 0)
-            return mean, ranks.sum(squares + zeros * mean**2) / total
-        mean = ranks.sum(to_host(sum((x * w).sum(axis=0) for x, w in self._chunks(values)))) / total
-        centre = beside(mean, values)
-        spread = sum(((x - centre) ** 2 * w).sum(axis=0) for x, w in self._chunks(values))
-        return mean, ranks.sum(to_host(spread)) / total
+        """Each column's weighted mean and variance, 0 for a constant one, over these rows of every rank."""
+        total, sums = (
+            ranks.sum(self.total_weight),
+            self._sparse_sums if is_sparse(values) else self._dense_sums,
+        )
+        rough = ranks.sum(sums(values, np.zeros(values.shape[1]))[0]) / total
+        # A long sum drifts, by more than a constant column varies; the second pass measures that too.
+        drift, squares = ranks.sum(sums(values, rough)) / total
+        mean, variance = rough + drift, squares - drift**2
+        return mean, np.where(variance <= (1e-14 * mean) ** 2, 0, variance)
+
+    def _dense_sums(self, values: Array, centre: Array) -> Array:
+        """The weighted sums of value − centre and of its square, (2, columns)."""
+        centre = beside(centre, values)
+        sums = namespace(values).zeros((2, len(centre)))
+        for x, w in self._chunks(values):
+            x -= centre
+            weighted = x if w is None else x * w
+            sums[0] += weighted.sum(axis=0)
+            sums[1] += (weighted * x).sum(axis=0)
+        return to_host(sums)
+
+    def _sparse_sums(self, values: Any, centre: Array) -> Array:
+        values = to_host(values) if self.index is None else to_host(values)[self.index]
+        weights = np.ones(len(self)) if self.weights is None else self.weights
+        stored, deviations = np.repeat(weights, np.diff(values.indptr)), values.data - centre[values.indices]
+        sums = np.array([np.bincount(values.indices, stored * deviations**n, len(centre)) for n in (0, 1, 2)])
+        full = np.bincount(values.indices, stored > 0, len(centre)) == np.count_nonzero(weights)
+        zeros = np.where(full, 0, weights.sum() - sums[0])
+        return sums[1:] + zeros * np.array([-centre, centre**2])
 
     def _chunks(self, values: Array) -> Iterator[tuple[Array, Any]]:
         for chunk in row_chunks(values[: len(self)]):
@@ -61,14 +75,13 @@ class Rows:
                 if self.index is None
                 else values[beside(self.index[chunk], values)]
             )
-            w = 1.0 if self.weights is None else beside(self.weights[chunk, None], values)
+            w = None if self.weights is None else beside(self.weights[chunk, None], values)
             yield x.astype(np.float64, order="C"), w
 
     def standardising(self, values: Any, ranks: Ranks) -> Array:
         """The shift and factor, (2, columns), that give each column mean 0 and variance 1."""
         mean, variance = self.moments(values, ranks)
-        constant = variance <= (1e-14 * mean) ** 2  # but for rounding
-        return np.stack([mean, 1 / np.sqrt(np.where(constant, 1, variance))])
+        return np.stack([mean, 1 / np.sqrt(np.where(variance > 0, variance, 1))])
 
 
 def join(datasets: Sequence[Dataset]) -> Dataset:

@@ -149,12 +149,14 @@ def test_fits_leak_no_device_memory(cupy):
 
 def test_running_out_of_memory_says_what_to_lower(cupy):
     pool, model = cupy.get_default_memory_pool(), classifier(device="cuda").fit(X, LABELS)
-    before = model.predict_proba(X)
+    before, large = model.predict_proba(X), cupy.zeros((500, 1000), bool)
     pool.free_all_blocks()
     pool.set_limit(pool.total_bytes() + (1 << 20))
     try:
         with pytest.raises(gpunn.DeviceMemoryError, match="Lower batch_size") as caught:
             model.set_params(hidden_layer_sizes=(1000, 1000)).fit(X, LABELS)
+        with pytest.raises(gpunn.DeviceMemoryError):
+            classifier(standardize=True).fit(large, np.arange(500) % 2)
     finally:
         pool.set_limit(0)
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)

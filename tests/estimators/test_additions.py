@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import log_loss, r2_score
@@ -323,3 +324,41 @@ def test_a_thousand_fits_leak_nothing(engine):
     after, last = objects_after(1000)
     assert after - before < 100
     assert last() is None
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_constant_columns_are_not_magnified_however_many_rows(form, weighted):
+    rng = np.random.default_rng(0)
+    data = np.c_[rng.normal(size=20_000) * 1e-3 + 1e6, np.tile(np.arange(1, 100) / 100, (20_000, 1))]
+    weights = rng.random(20_000).round(1) if weighted else None
+    model = regressor(standardize=True, batch_size=5000, max_iter=1).fit(form(data), data[:, 0], weights)
+    assert_close(model.network_._state.input_scaling[1], np.r_[1000, np.ones(99)], 0.03)
+
+
+def test_warm_starts_draw_fresh_dropout_masks():
+    model = regressor(warm_start=True, max_iter=1, dropout=0.5, learning_rate_init=1e-300)
+    assert len({model.fit(X, Y).loss_ for _ in range(4)}) == 4
+
+
+def test_a_callback_may_return_a_score_and_draw_random_numbers():
+    drawn = []
+    model = regressor(random_state=None, shuffle=False)
+    assert model.fit(X, Y, callback=lambda _: drawn.append(np.random.rand()) or 0.9).n_iter_ == 3
+    assert np.random.rand() not in drawn
+
+
+def test_weights_taken_out_stay_live_through_partial_fit():
+    model = regressor().fit(X, Y)
+    coefs = model.coefs_
+    model.partial_fit(X, Y)
+    coefs[1] = coefs[1] * 0
+    assert np.ptp(model.predict(X)) == 0
+
+
+def test_a_refit_leaves_nothing_stale():
+    model = regressor(standardize=True).fit(X, Y + 9)
+    with pytest.raises(ValueError, match="cannot go on from a fit on centred targets"):
+        model.set_params(loss="poisson", warm_start=True).fit(X, Y + 9)
+    assert not hasattr(model.set_params(solver="lbfgs", warm_start=False).fit(X, Y + 9), "loss_curve_")
+    assert model.set_params(device="auto").network_.device == "auto"

@@ -6,6 +6,7 @@ from scipy import sparse, stats
 from sklearn import neural_network
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
+from sklearn.decomposition import PCA
 from sklearn.exceptions import FitFailedWarning
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, RandomizedSearchCV, cross_val_score
 from sklearn.pipeline import Pipeline
@@ -72,6 +73,7 @@ def test_it_stands_in_for_a_grid_search(placement, stacks):
         ({"scoring": {"fit": "r2"}, "refit": False}, {}),
         ({"refit": lambda results: int(results["mean_test_score"].argmin())}, {}),
         ({"cv": GroupKFold(3)}, {"groups": np.arange(83) % 5, "sample_weight": 1.0 + np.arange(83) % 3}),
+        ({"scoring": lambda model, X, y: {"a": model.score(X, y), "b": model.loss_}, "refit": "a"}, {}),
         ({"n_jobs": 2}, {}),
     ],
 )
@@ -183,3 +185,24 @@ def test_bad_searches_are_refused_before_any_training(model, grid, options, mess
     with pytest.raises(ValueError, match=message):
         MLPSearchCV(model, grid, **options).fit(X, Y)
     assert stacks == []
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("case", ["metric", "weights", "step", "candidate"])
+def test_a_failure_costs_only_what_failed(case):
+    model, grid, y, fit = MLPRegressor(**BASE), {"learning_rate_init": [1e-5, 0.1]}, Y, {}
+    options = {"cv": 3}
+    if case == "metric":
+        options |= {"scoring": ["r2", "neg_mean_poisson_deviance"], "refit": "r2"}
+    elif case == "weights":
+        options["scoring"], fit = lambda fitted, X, y: fitted.score(X, y), {"sample_weight": 1 + Y**2}
+    elif case == "step":
+        model, grid = Pipeline([("pca", PCA()), ("mlp", model)]), {"pca__n_components": [9, 2]}
+    else:
+        grid = {"loss": ["poisson", "huber"]}
+    ours, theirs = both(model, grid, (X, y), fit, **options)
+    assert ours.best_index_ == theirs.best_index_ == 1
+    for name, scores in theirs.cv_results_.items():
+        if "test" in name:
+            assert np.isnan(ours.cv_results_[name]).tolist() == np.isnan(scores).tolist()
+            assert_close(np.nan_to_num(ours.cv_results_[name]), np.nan_to_num(scores))

@@ -62,9 +62,21 @@ def test_ctrl_c_stops_a_search(ctrl_c, search):
 
 def test_ctrl_c_keeps_every_model_of_a_stack(ctrl_c):
     models = [regressor(alpha=alpha, device="cpu") for alpha in (0, 1)]
+    waiting = regressor(solver="lbfgs", max_iter=9, device="cpu").fit(X, Y)
+    before = waiting.predict(X)
     with pytest.raises(KeyboardInterrupt):
-        gpunn.fit_together(models, X, Y)
+        gpunn.fit_together([*models, waiting], X, Y)
+    assert (waiting.predict(X) == before).all()
     assert [model.n_iter_ for model in models] == [2, 2]
+
+
+def test_after_ctrl_c_only_the_checkpoint_resumes(ctrl_c, tmp_path):
+    model = regressor(early_stopping=True, max_iter=6, device="cpu")
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, Y, checkpoint=tmp_path / "run", checkpoint_interval=0)
+    with pytest.raises(ValueError, match="Load the file"):
+        model.resume(X, Y)
+    assert (gpunn.load(tmp_path / "run").resume(X, Y).predict(X) == model.fit(X, Y).predict(X)).all()
 
 
 def test_each_call_of_an_engine_is_bounded(placement, monkeypatch):
