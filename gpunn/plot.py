@@ -104,7 +104,7 @@ def network(
     # Each layer's heights, the bias unit's first.
     heights = [(size - 1) / 2 - np.arange(-1, size) for size in sizes]
     _draw_weights(ax, theta, heights)
-    diameter = min(26, 380 / (1 + max(sizes)))
+    diameter = min(26, 0.7 * 72 * ax.bbox.height / ax.figure.dpi / (1 + max(sizes)))  # points
     for layer, height in enumerate(heights):
         circles: dict[str, Any] = {"s": diameter**2, "edgecolors": "0.2", "zorder": 3, "clip_on": False}
         ax.scatter([layer] * sizes[layer], height[1:], c="white", **circles)

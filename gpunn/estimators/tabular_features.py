@@ -21,7 +21,7 @@ _PRIOR_ROWS = 10  # a category's mean target is pulled towards the overall mean,
 _FOLDS = 5
 _DAY = 86_400
 _TREE_SHARE, _LEAF_ROWS = 0.4, 20  # of the bins, and in each of the tree's
-_LARGEST_GAIN, _LEAST_SHARE = 5.0, 0.05
+_LARGEST_GAIN, _LEAST_SHARE = 6.0, 0.04
 
 _PARTS = {
     "number": {"value": lambda x: x},
@@ -242,8 +242,9 @@ def weigh_ramps(columns: list[Numbers | Categories], blocks: list[Array], lesson
         max(0, total * (1 - 2 * own.shape[1] / len(rows)) - squares(unexplained(own[rows], errors)))
         for _, own in ramps
     ]
-    most = max(*details, 0.02 * total) or 1.0  # where all explain little, none stands out
+    # Columns share one budget, which is not all spent where they explain little.
+    budget = max(float(np.linalg.norm(details)), 0.02 * total) or 1.0
     for (quantity, own), detail in zip(ramps, details):
-        share = detail / most
+        share = detail / budget
         quantity.gain = _LARGEST_GAIN * max(_LEAST_SHARE, share) / own.shape[1] ** 0.5
         own *= quantity.gain

@@ -181,7 +181,7 @@ def test_a_class_with_one_row_does_not_stop_the_fit():
 
 
 def test_prediction_holds_only_a_chunk_of_encoded_rows(regressor):
-    many = X.sample(200_000, replace=True, random_state=0)
+    many = X.sample(400_000, replace=True, random_state=0)
     whole = len(many) * regressor._ensemble.n_features_in_ * 4
     tracemalloc.start()
     try:
