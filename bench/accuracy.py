@@ -3,6 +3,7 @@
 import argparse
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def wine_white(folder: Path) -> Split:
 
 
 # Each table's measure and reader.
-TABLES = {
+TABLES: dict[str, tuple[str, Callable[[Path], Split]]] = {
     "housing": ("R²", lambda folder: split(pd.read_csv(folder / "housing.csv"), "median_house_value")),
     "adult": ("accuracy", adult),
     "letter": ("accuracy", letter),
@@ -90,7 +91,8 @@ def compare(name: str, folder: Path, seeds: int, device: str) -> dict[str, tuple
     """Each contender's mean test score and mean seconds to fit."""
     measure, read = TABLES[name]
     X, X_test, y, y_test = read(folder)
-    task, results = "Regressor" if measure == "R²" else "Classifier", {}
+    task = "Regressor" if measure == "R²" else "Classifier"
+    results: dict[str, list[tuple[float, float]]] = {}
     for seed in range(seeds):
         for contender, model in contenders(X, CODES.get(name, []), task, seed, device).items():
             start = time.perf_counter()

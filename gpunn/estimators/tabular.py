@@ -116,7 +116,7 @@ class _Tabular(Predicting, Estimator):
     def _hold(self, encoder: Encoder, ensemble: Any) -> None:
         self._encoder, self._ensemble = encoder, ensemble
         self.n_features_in_, self.n_iter_, self.engine_ = encoder.width, ensemble.n_iter_, ensemble.engine_
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if encoder.names and all(isinstance(name, str) for name in encoder.names):
             self.feature_names_in_ = np.array(encoder.names, object)
         if hasattr(ensemble, "classes_"):

@@ -102,7 +102,7 @@ class Encoder:
                 used[position] = Categories(**fields)
             else:
                 parts = {name: Quantity(**part) for name, part in fields["parts"].items()}
-                used[position] = Numbers(**fields | {"parts": parts})
+                used[position] = Numbers(fields["kind"], parts, fields["had_strays"])
         return cls(encoded["names"], encoded["width"], used)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -23,7 +24,7 @@ _DAY = 86_400
 _TREE_SHARE, _LEAF_ROWS = 0.4, 20  # of the bins, and in each of the tree's
 _LARGEST_GAIN, _LEAST_SHARE = 6.0, 0.04
 
-_PARTS = {
+_PARTS: dict[str, dict[str, Callable[[Array], Array]]] = {
     "number": {"value": lambda x: x},
     "date": {
         "time": lambda seconds: seconds,
