@@ -1,4 +1,9 @@
-"""The exceptions of our own. Each holds only its message, so it crosses between processes."""
+"""Our exceptions and warnings. An exception holds only its message, so it crosses between processes."""
+
+import sys
+import traceback
+import warnings
+from itertools import takewhile
 
 
 class DivergenceError(ValueError):
@@ -7,3 +12,10 @@ class DivergenceError(ValueError):
 
 class DeviceMemoryError(MemoryError):
     """The GPU ran out of memory."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Points at the caller's line, however deep in gpunn the cause was found."""
+    modules = (frame.f_globals.get("__package__") or "" for frame, _ in traceback.walk_stack(sys._getframe()))
+    own_frames = sum(1 for _ in takewhile(lambda package: package.partition(".")[0] == "gpunn", modules))
+    warnings.warn(message, category, stacklevel=1 + own_frames)

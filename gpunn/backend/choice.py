@@ -7,7 +7,6 @@ import os
 import re
 import sys
 import threading
-import warnings
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 from gpunn import checks
 from gpunn.backend.arrays import device_index, on_host
 from gpunn.backend.device import CPU, Device, Gpu
+from gpunn.errors import warn
 
 _FORKED = (
     "This process was forked from one that had already used CUDA, and CUDA cannot run in it. Start workers "
@@ -132,7 +132,7 @@ def _warn_once(problem: str) -> None:
     asked_for = os.environ.get("GPUNN_BACKEND")
     if not _warned and asked_for != "numpy" and (asked_for or driver_version()):
         _warned = True
-        warnings.warn(f"{problem} Running on the CPU.", RuntimeWarning, stacklevel=4)
+        warn(f"{problem} Running on the CPU.", RuntimeWarning)
 
 
 def choose_device(device: str, X: Any = None, local_rank: int = 0) -> Device:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -16,6 +15,7 @@ from gpunn.backend import cupy_kernels as kernels
 from gpunn.backend.cublas import Products
 from gpunn.backend.cupy_feed import DeviceFeed, read_back
 from gpunn.backend.ops import Plan, Setting, Stack, Total
+from gpunn.errors import warn
 
 _FEW_OUTPUTS = 32  # up to here one thread takes a whole row's loss
 _UPDATE_THREADS = 1 << 18  # fills the largest device, and bounds the running sums of squared weights
@@ -38,7 +38,7 @@ def products_if_needed(stack: Stack) -> Products | None:
         return Products(stack.precision)
     except (OSError, AttributeError, RuntimeError) as error:
         message = f"cuBLAS could not be bound ({error}), so products run in {stack.dtype}, a model at a time."
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warn(message, RuntimeWarning)
         return None
 
 

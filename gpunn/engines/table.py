@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from gpunn.backend.ops import Task
 from gpunn.engines import fused_rules
 from gpunn.engines.base import Engine
 from gpunn.engines.compiled import rules as compiled_rules
+from gpunn.errors import warn
 
 
 @dataclass(frozen=True)
@@ -55,5 +55,5 @@ def build_engine(wanted: str, device: Device, task: Task) -> tuple[str, Engine]:
             raise
         except Exception as error:
             message = f"engine={name!r} could not start ({error}), so this fit uses the slower {slower!r}."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(message, RuntimeWarning)
     return last, engine_class(last, device)(task)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 from typing import Any, Self
 
@@ -17,6 +16,7 @@ from gpunn.architecture import Array
 from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import weight_type
 from gpunn.backend.ops import Dataset
+from gpunn.errors import warn
 from gpunn.estimators.fitted import FittedMLP
 from gpunn.estimators.fitting import NOTHING, Fitting, Given
 from gpunn.estimators.inputs import Problem, read_X, warn_of_bad_scale
@@ -135,7 +135,7 @@ class BaseMLP(Fitting, Predicting, FittedMLP):
             and recipe.batch_size > max(ranks.gather(len(job.rows)))
         ):
             message = f"batch_size={self.batch_size} is clipped to the {len(job.rows)} rows."
-            warnings.warn(message, UserWarning, stacklevel=3)
+            warn(message, UserWarning)
         return job
 
     def _generator(self) -> np.random.RandomState:
@@ -283,4 +283,4 @@ def warn_if_unconverged(jobs: list[Job]) -> None:
     message = (
         f"{solver}: {cause}{which} before the loss had settled. Raise max_iter, or try standardize=True."
     )
-    warnings.warn(message, ConvergenceWarning, stacklevel=4)
+    warn(message, ConvergenceWarning)

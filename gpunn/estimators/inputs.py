@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from sklearn.utils.validation import validate_data
 
 from gpunn.architecture import Array
 from gpunn.backend.arrays import is_sparse, on_host, to_host
+from gpunn.errors import warn
 from gpunn.training import reading
 from gpunn.training.rows import Rows
 
@@ -114,7 +114,7 @@ def warn_of_bad_scale(problem: Problem, names: Array, regresses: bool) -> None:
         message = (
             f"The data is badly scaled: {', and '.join(findings)}. An MLP learns best from values near 1."
         )
-        warnings.warn(f"{message} Pass standardize=True, or scale the data.", UserWarning, stacklevel=5)
+        warn(f"{message} Pass standardize=True, or scale the data.", UserWarning)
 
 
 def _typical_sizes(values: Any) -> Array:

@@ -36,7 +36,7 @@ def distinct(y: Array, name: str = "y") -> Array:
     if numbers.dtype.kind == "f" and (fractions := numbers[numbers != np.floor(numbers)]).size:
         raise ValueError(
             f"Unknown label type: continuous. {name} holds {fractions[0]:g}, which is no class. "
-            "For a quantity use MLPRegressor; for classes give whole numbers or text."
+            "For a quantity use a regressor; for classes give whole numbers or text."
         )
     return classes
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-import warnings
 from collections.abc import Hashable, Mapping
 from itertools import product
 from numbers import Real
@@ -22,6 +21,7 @@ from sklearn.utils.parallel import Parallel, delayed
 
 from gpunn import checks
 from gpunn.backend.arrays import as_cupy, on_host, to_host
+from gpunn.errors import warn
 from gpunn.estimators.search_folds import (
     Fold,
     Outcome,
@@ -133,9 +133,7 @@ class MLPSearchCV(GridSearchCV):
             print(f"Fitting {len(models)} candidates on {len(splits)} folds")
         scoring = scorers if isinstance(scorers, dict) else {"score": scorers}
         if score_weights is not None and (plain := [n for n, s in scoring.items() if not takes_weights(s)]):
-            warnings.warn(
-                f"The scorer for {plain} takes no sample_weight, so it is unweighted.", stacklevel=2
-            )
+            warn(f"The scorer for {plain} takes no sample_weight, so it is unweighted.")
         with Parallel(self.n_jobs, pre_dispatch=self.pre_dispatch) as parallel:
             folds = self._prepare(parallel, models, tuple(data), splits, step_parameters)
             outcomes = self._evaluate(parallel, models, folds, scoring)
@@ -224,7 +222,7 @@ class MLPSearchCV(GridSearchCV):
             message = (
                 f"{len(errors)} fits failed out of {len(found)}, and score {self.error_score}. {errors[0]}"
             )
-            warnings.warn(message, FitFailedWarning, stacklevel=3)
+            warn(message, FitFailedWarning)
         return [[found[c, s] for s in range(len(folds[0]))] for c in range(len(models))]
 
     def _best(self, results: dict[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -239,7 +237,5 @@ class MLPSearchCV(GridSearchCV):
         index = int(results[f"rank_test_{metric}"].argmin())
         score = results[f"mean_test_{metric}"][index]
         if np.isnan(score):
-            warnings.warn(
-                "No candidate has a score on every fold, so the first stands in as the best.", stacklevel=3
-            )
+            warn("No candidate has a score on every fold, so the first stands in as the best.")
         return {"best_index_": index, "best_params_": results["params"][index], "best_score_": score}

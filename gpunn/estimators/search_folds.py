@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing
 
 from gpunn.backend.arrays import beside, on_host, to_host
+from gpunn.errors import warn
 from gpunn.estimators.base import warn_if_unconverged
 from gpunn.estimators.inputs import Problem
 from gpunn.estimators.together import read_for, train_together
@@ -134,7 +134,7 @@ def _scores(model: Any, data: tuple[Any, Any, Any], scorers: Scorers, error_scor
         except Exception as error:
             if error_score == "raise":
                 raise
-            warnings.warn(f"Scoring failed, so {name} is {error_score}: {error!r}", UserWarning, stacklevel=2)
+            warn(f"Scoring failed, so {name} is {error_score}: {error!r}", UserWarning)
         else:
             scores |= score if isinstance(score, dict) else {name: score}
     return scores

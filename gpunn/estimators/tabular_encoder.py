@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from gpunn.architecture import Array
+from gpunn.errors import warn
 from gpunn.estimators.tabular_features import Categories, Lesson, Numbers, Quantity, weigh_ramps
 from gpunn.estimators.tabular_reading import Table, distinct, kind_of
 
@@ -50,7 +50,7 @@ class Encoder:
                 f"Give one whose numbers, dates or labels vary.\n{report}".strip()
             )
         if notes:
-            warnings.warn(report, UserWarning, stacklevel=3)
+            warn(report, UserWarning)
         weigh_ramps(list(used.values()), blocks, lesson)
         return cls(table.names, table.width, used), np.hstack(blocks)
 
@@ -74,7 +74,7 @@ class Encoder:
             had = "has no feature names, but" if self.names else "has feature names, but"
             fitted = "with" if self.names else "without"
             message = f"X {had} {owner} was fitted {fitted} them, so columns are matched by position."
-            warnings.warn(message, UserWarning, stacklevel=4)
+            warn(message, UserWarning)
         return list(self.used)
 
     def inputs(self, table: Table, positions: list[int], rows: slice) -> Array:

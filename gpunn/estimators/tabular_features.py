@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,6 +12,7 @@ from sklearn.linear_model import Ridge
 from sklearn.tree import DecisionTreeRegressor
 
 from gpunn.architecture import Array
+from gpunn.errors import warn
 from gpunn.estimators.tabular_reading import as_numbers, distinct, parse
 
 _SAMPLED_ROWS, _SAMPLED_INPUTS = 50_000, 1 << 24  # for quantiles, trees and linear models
@@ -136,7 +136,7 @@ class Numbers:
             if not self.had_strays:
                 way_out = "numbers" if self.kind == "number" else "dates, or to text such as '2024-01-31'"
                 raise ValueError(f"{finding}. Convert those to {way_out}, or make them blank.")
-            warnings.warn(f"{finding}, which count as blanks.", UserWarning, stacklevel=2)
+            warn(f"{finding}, which count as blanks.", UserWarning)
         return self._inputs(x)
 
     def _inputs(self, x: Array) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ from sklearn.exceptions import FitFailedWarning
 
 from gpunn.backend.arrays import device_of
 from gpunn.backend.device import explaining_memory_errors
+from gpunn.errors import warn
 from gpunn.estimators.base import BaseMLP, warn_if_unconverged
 from gpunn.estimators.fitting import NOTHING
 from gpunn.estimators.inputs import Problem
@@ -81,6 +81,6 @@ def fit_together(models: Iterable[Model], X: Any, y: Any, sample_weight: Any = N
                 model._put_back(attributes)
     for number, job in enumerate(jobs):
         if job.error:
-            warnings.warn(f"models[{number}] was left as it was. {job.error}", FitFailedWarning, stacklevel=2)
+            warn(f"models[{number}] was left as it was. {job.error}", FitFailedWarning)
     warn_if_unconverged(jobs)
     return listed

@@ -154,7 +154,7 @@ def test_sparse_data_is_never_made_dense():
         ((X * 1e39, LABELS), "too large for float32.*precision='float64'"),
         ((X, ["a", None] * 25), "missing or mixed labels"),
         ((X, pd.Series(["a", np.nan] * 25)), "missing or mixed labels"),
-        ((X, LABELS / 2), "continuous.*MLPRegressor"),
+        ((X, LABELS / 2), "continuous.*use a regressor"),
         ((X, X), "3 columns, and values other than 0 and 1"),
         ((X, LABELS[1:]), "inconsistent numbers of samples"),
         ((X, LABELS, -np.ones(50)), "sample_weight is negative"),

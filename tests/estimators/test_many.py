@@ -168,3 +168,4 @@ def test_a_stack_warns_once():
     with warnings.catch_warnings(record=True, action="always") as caught:
         MLPEnsembleRegressor(MLPRegressor(**BASE)).fit(X * 1e4, Y)
     assert [warning.category.__name__ for warning in caught] == ["UserWarning", "ConvergenceWarning"]
+    assert {warning.filename for warning in caught} == {__file__}
