@@ -17,6 +17,14 @@ X, Y = problem(60, 4, 1, "huber")
 Y = Y[:, 0]
 
 
+@pytest.fixture(autouse=True)
+def listening_for_ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.fixture
 def ctrl_c(monkeypatch):
     """After the third call of an engine."""
