@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import ndtr, ndtri
 from sklearn.linear_model import Ridge
+from sklearn.preprocessing import RobustScaler, TargetEncoder
 from sklearn.tree import DecisionTreeRegressor
 
 from gpunn.architecture import Array
@@ -63,9 +64,10 @@ class Quantity:
         rows = lesson.order[finite[lesson.order]]
         if not len(rows) or (finite.all() and x.min() == x.max()):
             return None
-        low, centre, high = np.quantile(x[rows], [0.25, 0.5, 0.75], method="nearest")
-        away = np.abs(x[rows] - centre)
-        spread = high - low or (np.median(away[away > 0]) if away.any() else 1.0)
+        scaler = RobustScaler().fit(x[rows, None])
+        centre, spread = scaler.center_[0], scaler.scale_[0]
+        if spread == 1 and (away := np.abs(x[rows] - centre)).any():
+            spread = np.median(away[away > 0])  # 1 is also its answer for mostly zeros, or tiny units
         rows = rows[:_SAMPLED_ROWS]
         edges = _edges(x[rows], lesson.targets[rows], lesson.weights[rows], lesson.bins)
         return cls(float(centre), float(spread), *_normal_scores(x[rows]), bool(np.isnan(x).any()), edges)
@@ -170,12 +172,12 @@ class Categories:
         if one_hot == len(labels):
             return column, column._inputs(codes)
         # A row's own target must not reach its inputs, so each fold gets the means of the others.
+        # TargetEncoder's own folds have no way to be seeded that scikit-learn 1.7 and 1.9 share.
         held_out = np.empty(lesson.targets.shape, np.float32)
         for fold in np.array_split(lesson.order, _FOLDS):
-            others = lesson.weights.copy()
-            others[fold] = 0
-            held_out[fold] = _means(codes, len(labels), lesson.targets, others)[codes[fold]]
-        means = _means(codes, len(labels), lesson.targets, lesson.weights)[:-1]
+            others = np.delete(codes, fold), np.delete(lesson.targets, fold, axis=0)
+            held_out[fold] = _means(*others, len(labels))[codes[fold]]
+        means = _means(codes, lesson.targets, len(labels))[:-1]
         return cls("category", labels, one_hot, means), np.hstack([column._inputs(codes), held_out])
 
     def inputs(self, cells: Array, name: Any) -> Array:
@@ -205,11 +207,13 @@ def _label(value: Any) -> str | None:
     return None if value is None else str(int(value) if whole else value)
 
 
-def _means(codes: Array, labels: int, targets: Array, weights: Array) -> Array:
+def _means(codes: Array, targets: Array, labels: int) -> Array:
     """Each label's shrunken mean target, and 0, the overall mean, for a stranger."""
-    sums = np.stack([np.bincount(codes, weights * target, labels + 1) for target in targets.T], axis=1)
-    sums[labels] = 0
-    return (sums / (np.bincount(codes, weights, labels + 1)[:, None] + _PRIOR_ROWS)).astype(np.float32)
+    encoder = TargetEncoder([np.arange(labels + 1)], target_type="continuous", smooth=_PRIOR_ROWS)
+    means = np.zeros((labels + 1, targets.shape[1]), np.float32)
+    for column, target in zip(means.T, targets.T):
+        column[:labels] = encoder.fit(codes[:, None], target).encodings_[0][:labels] - encoder.target_mean_
+    return means
 
 
 def weigh_ramps(columns: list[Numbers | Categories], blocks: list[Array], lesson: Lesson) -> None:

@@ -117,6 +117,12 @@ def test_ramps_count_most_where_a_line_fits_worst():
     assert bend > 10 * max(line, noise)
 
 
+@pytest.mark.parametrize("unit", [1e-20, 1e20])
+@pytest.mark.parametrize("values", [X, np.where(X > 1, X, 0)], ids=["spread", "mostly zeros"])
+def test_the_scaled_value_is_near_one_in_any_unit(values, unit):
+    assert 0.2 < fit(one(values * unit))[1][:, 0].std() < 2
+
+
 def test_a_large_offset_keeps_its_detail():
     assert_close(fit(one(WHOLE + 10**12))[1], fit(one(WHOLE))[1], 1e-6)
 
