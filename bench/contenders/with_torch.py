@@ -87,7 +87,6 @@ class Torch:
         t, rate = torch.zeros((), device=self.device), torch.zeros((), device=self.device)
         self.moments = [*first, *second, t, rate]
 
-        @torch.compile(fullgraph=True, dynamic=False)
         def step(rows: Array) -> None:
             gradients = torch.func.grad(self._loss)(self.weights, rows)
             for w, m, v, g in zip(self.weights, first, second, gradients, strict=True):
@@ -99,8 +98,9 @@ class Torch:
             t.add_(1)
             rate.copy_(self.workload.learning_rate * (1 - 0.999 ** (t + 1)).sqrt() / (1 - 0.9 ** (t + 1)))
 
-        step(self.positions[0])
-        return step
+        compiled: Callable[[Array], None] = torch.compile(step, fullgraph=True, dynamic=False)
+        compiled(self.positions[0])
+        return compiled
 
     def _steps(self, batches: Array) -> None:
         for rows in batches.unbind():
