@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import joblib
 import numpy as np
 import pandas as pd
@@ -144,6 +147,7 @@ def test_a_candidate_that_diverges_scores_nan_and_ranks_last():
 
 
 @pytest.mark.filterwarnings("ignore")
+@mock.patch.dict(os.environ)  # Dask leaves OMP_NUM_THREADS=1 there, for later tests' processes to inherit
 def test_a_local_dask_cluster_gives_the_same_results():
     distributed = pytest.importorskip("distributed")
     search = MLPSearchCV(MLPRegressor(**BASE), GRID, cv=2, n_jobs=2)
