@@ -130,8 +130,8 @@ def main(arguments: list[str] | None = None) -> None:
     machine.refuse_simulated(host)
     print(machine.summary(host).rpartition("\n")[0], end="\n\n")  # its last line is about MNIST
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        # Compiling is done once for an installation, so it is not timed.
-        gpunn.TabularRegressor(device=options.device).fit(np.eye(4), np.arange(4))
+        # Compiling is done once for an installation, so it is not timed. A small fit would not compile.
+        gpunn.TabularRegressor(device=options.device).fit(*datasets.make_friedman1(5000, random_state=0))
         for number, name in enumerate(options.tables):
             results = compare(name, options.folder, options.seeds, options.device)
             if not number:
