@@ -97,15 +97,20 @@ def test_auto_goes_by_the_size_of_the_fit(monkeypatch):
         fitted()
 
 
-def test_the_compiled_code_comes_from_the_cache():
-    fitted()
+def test_the_cached_code_gives_the_bits_of_the_process_that_compiled_it(tmp_path):
     code = """
-        import gpunn
-        gpunn.Network([1, 2], engine="compiled", device="cpu", precision="float64").fit([[1]], [1])
+        import numpy as np, gpunn
+        X = np.random.default_rng(0).normal(size=(500, 20))
+        for optimizer in (gpunn.Adam(), gpunn.SGD(0.1, momentum=0.9)):
+            network = gpunn.Network([20, 50, 3], engine="compiled", device="cpu", random_state=0)
+            network.fit(X, X[:, :3].argmax(axis=1), optimizer=optimizer, epochs=3)
+            print(network.theta[0].tobytes().hex())
         from gpunn.engines.compiled.replay import replay
         print(len(replay.stats.cache_hits), len(replay.stats.cache_misses))
     """
-    assert run_python(code) == "1 0\n"
+    first, second = (run_python(code, NUMBA_CACHE_DIR=str(tmp_path)).splitlines() for _ in range(2))
+    assert (first.pop(), second.pop()) == ("0 1", "1 0")
+    assert first == second
 
 
 @pytest.mark.parametrize("name", ["eager", "compiled"])

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.engines.compiled.native import jit, pointer, prefetch, scalar, typed, width
+from gpunn.engines.compiled.native import jit, pointer, prefetch, typed, width
 from gpunn.engines.compiled.records import PLAIN_BYTE, SHORT
 
 _AHEAD = 8  # rows: shuffled ones come from main memory, which is this far away
 _PREFETCHED_BYTES = 1024  # of a row; the CPU follows a longer one by itself
 
 
-@scalar
+@jit
 def _value(source: Any, address: int) -> Any:
     if source.kind == 0:
         return np.float64(pointer(address, np.float32)[0])
@@ -27,12 +27,12 @@ def _value(source: Any, address: int) -> Any:
     return pointer(source.table, np.float64)[bits]
 
 
-@scalar
+@jit
 def _entry(source: Any, i: int) -> Any:
     return _value(source, source.address + i * source.down)
 
 
-@scalar
+@jit
 def _scaled(source: Any, value: Any, model: int, column: int) -> Any:
     if not source.scaling:
         return value
@@ -40,7 +40,7 @@ def _scaled(source: Any, value: Any, model: int, column: int) -> Any:
     return (value - scaling[at]) * scaling[at + source.columns]
 
 
-@scalar
+@jit
 def _convert(values: Any, out: Any, count: int, one: Any) -> None:
     for i in range(count):
         out[i] = typed(values[i], one)
@@ -97,13 +97,13 @@ def gather(one: Any, job: Any, shard: Any, X: Any, T: Any, step: int, model: int
                 targets[k * count + b] = typed(_scaled(T, value, model, k), one)
 
 
-@scalar
+@jit
 def _add_multiple(out: Any, factor: Any, values: Any, count: int) -> None:
     for i in range(count):
         out[i] += factor * values[i]
 
 
-@scalar
+@jit
 def _entries(starts: Any, row: int) -> Any:
     return (
         range(np.int64(_entry(starts, row)), np.int64(_entry(starts, row + 1))) if row >= 0 else range(0, 0)

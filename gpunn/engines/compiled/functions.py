@@ -6,14 +6,14 @@ import math
 from typing import Any
 
 from gpunn.activations import LEAK
-from gpunn.engines.compiled.native import power_of_two, scalar, typed, width
+from gpunn.engines.compiled.native import jit, power_of_two, typed, width
 
 # The C library's exp and log1p are called a number at a time; these series are vectorised.
 _EXP_SINGLE, _EXP_DOUBLE = (tuple(1 / math.factorial(n) for n in range(last, 0, -1)) for last in (7, 13))
 _ATANH_SINGLE, _ATANH_DOUBLE = (tuple(2 / n for n in range(last, 0, -2)) for last in (15, 33))
 
 
-@scalar
+@jit
 def _horner(x: Any, coefficients: Any) -> Any:
     total = typed(0, x)
     for coefficient in coefficients:
@@ -21,7 +21,7 @@ def _horner(x: Any, coefficients: Any) -> Any:
     return total
 
 
-@scalar
+@jit
 def _exp_parts(x: Any) -> Any:
     """2ᵏ and p, such that eˣ = 2ᵏ (1 + p)."""
     single = width(x) == 4
@@ -34,13 +34,13 @@ def _exp_parts(x: Any) -> Any:
     return power_of_two(rounded), r * (_horner(r, _EXP_SINGLE) if single else _horner(r, _EXP_DOUBLE))
 
 
-@scalar
+@jit
 def exp(x: Any) -> Any:
     power, p = _exp_parts(x)
     return power * (typed(1, x) + p)
 
 
-@scalar
+@jit
 def _log1p(x: Any) -> Any:
     """For 0 ≤ x ≤ 1, as 2 atanh(x / (2 + x))."""
     s = x / (typed(2, x) + x)
@@ -50,24 +50,24 @@ def _log1p(x: Any) -> Any:
 # Activations: u → a(u), a′(u).
 
 
-@scalar
+@jit
 def relu(u: Any) -> Any:
     return (typed(0, u), typed(0, u)) if u < typed(0, u) else (u, typed(1, u))
 
 
-@scalar
+@jit
 def leaky_relu(u: Any) -> Any:
     slope = typed(LEAK, u) if u < typed(0, u) else typed(1, u)
     return u * slope, slope
 
 
-@scalar
+@jit
 def sigmoid(u: Any) -> Any:
     h = typed(1, u) / (typed(1, u) + exp(-u))
     return h, h * (typed(1, u) - h)
 
 
-@scalar
+@jit
 def tanh(u: Any) -> Any:
     power, p = _exp_parts(typed(40, u) if u > typed(20, u) else u + u)
     grown = power * p + (power - typed(1, u))  # exp(2u) − 1, without cancelling near 0
@@ -75,18 +75,18 @@ def tanh(u: Any) -> Any:
     return h, typed(1, u) - h * h
 
 
-@scalar
+@jit
 def identity(u: Any) -> Any:
     return u, typed(1, u)
 
 
-@scalar
+@jit
 def gelu(u: Any) -> Any:
     cdf = math.erfc(u * typed(-0.7071067811865476, u)) * typed(0.5, u)
     return u * cdf, cdf + u * exp(u * u * typed(-0.5, u)) * typed(0.3989422804014327, u)
 
 
-@scalar
+@jit
 def silu(u: Any) -> Any:
     gate, slope = sigmoid(u)
     return u * gate, gate + u * slope
@@ -95,41 +95,41 @@ def silu(u: Any) -> Any:
 # Losses that are one term an output: (u, t, parameter) → the term, δ.
 
 
-@scalar
+@jit
 def squared_error(u: Any, t: Any, _: Any) -> Any:
     return (u - t) * (u - t), typed(2, u) * (u - t)
 
 
-@scalar
+@jit
 def half_squared_error(u: Any, t: Any, _: Any) -> Any:
     return (u - t) * (u - t) * typed(0.5, u), u - t
 
 
-@scalar
+@jit
 def binary_cross_entropy(u: Any, t: Any, _: Any) -> Any:
     small, negative = exp(-abs(u)), u < typed(0, u)
     y = (small if negative else typed(1, u)) / (typed(1, u) + small)
     return (typed(0, u) if negative else u) - t * u + _log1p(small), y - t
 
 
-@scalar
+@jit
 def poisson(u: Any, t: Any, _: Any) -> Any:
     delta = exp(u) - t
     return (t * (math.log(t) - u) + delta if t > typed(0, u) else delta), delta
 
 
-@scalar
+@jit
 def absolute_error(u: Any, t: Any, _: Any) -> Any:
     return abs(u - t), typed(u > t, u) - typed(u < t, u)
 
 
-@scalar
+@jit
 def huber(u: Any, t: Any, threshold: Any) -> Any:
     delta = min(max(u - t, -threshold), threshold)
     return delta * (u - t - delta * typed(0.5, u)), delta
 
 
-@scalar
+@jit
 def quantile(u: Any, t: Any, q: Any) -> Any:
     delta = typed(0, u) if u == t else typed(u > t, u) - q
     return delta * (u - t), delta
@@ -138,14 +138,14 @@ def quantile(u: Any, t: Any, q: Any) -> Any:
 # Optimizers: move the moments at index i, and return the change of the parameter.
 
 
-@scalar
+@jit
 def sgd(g: Any, first: Any, second: Any, i: int, numbers: Any) -> Any:
     rate, momentum, _, _, _, _, nesterov = numbers
     velocity = first[i] = momentum * first[i] - rate * g
     return momentum * velocity - rate * g if nesterov else velocity
 
 
-@scalar
+@jit
 def adam(g: Any, first: Any, second: Any, i: int, numbers: Any) -> Any:
     rate, beta_1, forget_1, beta_2, forget_2, epsilon, _ = numbers
     m = first[i] = beta_1 * first[i] + forget_1 * g

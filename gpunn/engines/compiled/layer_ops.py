@@ -16,7 +16,6 @@ from gpunn.engines.compiled.native import (
     gemm,
     jit,
     pointer,
-    scalar,
     summing,
     transpose_tile,
     typed,
@@ -79,7 +78,7 @@ def _over_layer(activation: Any) -> Any:
 _activate = by_number([_over_layer(getattr(functions, name)) for name in ACTIVATIONS])
 
 
-@scalar
+@jit
 def _mix(x: Any) -> Any:
     x = np.uint32(x)
     x = np.uint32((x ^ (x >> np.uint32(16))) * np.uint32(FIRST))
@@ -108,7 +107,7 @@ def multiply(one: Any, op: Any) -> None:
         error[i] *= slope[i]
 
 
-@scalar
+@jit
 def _weighted(x: Any, weight: Any) -> Any:
     return x * weight if weight else weight
 

@@ -22,8 +22,12 @@ _I32, _I64, _BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
 _FLUSH_DENORMALS = 0x8040  # x86's flush-to-zero and denormals-are-zero
 
 
-def jit(function: Function, reorders: bool = False, inline: bool = False) -> Function:
-    """NaN and infinity keep their meaning, so that divergence is seen."""
+def jit(function: Function, reorders: bool = False) -> Function:
+    """NaN and infinity keep their meaning, so that divergence is seen.
+
+    Always inlined, so that loops around it are vectorised and its code exists once. A real call would reach
+    the callee's own build in the process that compiles, and a copy that rounds differently in the cache.
+    """
     flags = {"contract", "reassoc"} if reorders else {"contract"}
     options: dict[str, Any] = {
         "nogil": True,
@@ -31,17 +35,12 @@ def jit(function: Function, reorders: bool = False, inline: bool = False) -> Fun
         "no_cpython_wrapper": True,
         "no_cfunc_wrapper": True,
     }
-    return numba.njit(fastmath=flags, forceinline=inline, **options)(function)  # type: ignore[no-any-return]
+    return numba.njit(fastmath=flags, forceinline=True, **options)(function)  # type: ignore[no-any-return]
 
 
 def summing(function: Function) -> Function:
     """For a loop whose sum may be taken in vector lanes."""
     return jit(function, reorders=True)
-
-
-def scalar(function: Function) -> Function:
-    """For a function of numbers, inlined so that the loop around it is vectorised."""
-    return jit(function, inline=True)
 
 
 def by_number(functions: Sequence[Any]) -> Any:
