@@ -232,7 +232,7 @@ def test_models_cross_between_a_gpu_and_a_process_with_no_cupy(tmp_path):
             assert_close(outputs(train_on(unpickled[kind])), outputs(model), 0)
             model.save(kind)
     """
-    run_python(code, cwd=tmp_path)
+    run_python(code, cwd=tmp_path, GPUNN_BACKEND="")
     for kind, model in models.items():
         returned = gpunn.load(tmp_path / kind)
         assert_close(outputs(train_on(returned)), outputs(train_on(train_on(model))))
