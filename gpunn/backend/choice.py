@@ -32,9 +32,7 @@ class Backend:
 
 def driver_version() -> int:
     """The CUDA version that the NVIDIA driver supports, as 13000 for 13.0, or 0. Initialises nothing."""
-    if cupy := sys.modules.get("cupy"):
-        return int(cupy.cuda.runtime.driverGetVersion())
-    try:
+    try:  # CuPy's driverGetVersion calls cuInit, after which a forked child has no GPU
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return 0
