@@ -34,7 +34,7 @@ def cores() -> int:
 
 def describe(device: str = "auto") -> dict[str, Any]:
     """Hardware, BLAS and versions as this process sees them."""
-    import scipy.linalg  # noqa: F401  (loads SciPy's BLAS beside NumPy's)
+    import scipy.linalg  # noqa: F401  (loads SciPy's BLAS to_device_of NumPy's)
     from threadpoolctl import threadpool_info
 
     from bench.workloads import mnist_source

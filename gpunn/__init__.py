@@ -4,22 +4,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from gpunn import public
-from gpunn.backend.choice import get_backend
+from gpunn.engines.backend import get_backend
 from gpunn.errors import DeviceMemoryError, DivergenceError
-from gpunn.gradient_check import check_gradients
-from gpunn.loading import load
+from gpunn.inference.gradient_check import check_gradients
 from gpunn.network import Network
 from gpunn.optimizers import SGD, Adam
 from gpunn.state import History
+from gpunn.storage import files as files
+from gpunn.storage.loading import load
 
 if TYPE_CHECKING:
     from gpunn.estimators.classifier import MLPClassifier
     from gpunn.estimators.ensemble import MLPEnsembleClassifier, MLPEnsembleRegressor
-    from gpunn.estimators.from_sklearn import from_sklearn
     from gpunn.estimators.regressor import MLPRegressor
     from gpunn.estimators.search import MLPSearchCV
     from gpunn.estimators.tabular import TabularClassifier, TabularRegressor
     from gpunn.estimators.together import fit_together
+    from gpunn.storage.from_sklearn import from_sklearn
 
 __version__ = "0.1.0"
 

@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpunn import checks, files
-from gpunn.backend.arrays import device_of
-from gpunn.backend.device import explaining_memory_errors
-from gpunn.files import PathLike
+from gpunn import checks
+from gpunn.data.arrays import device_of
+from gpunn.data.rows import Rows, fingerprint
+from gpunn.engines.device import explaining_memory_errors
 from gpunn.state import State
+from gpunn.storage import files
+from gpunn.storage.files import PathLike
 from gpunn.training.job import Job
-from gpunn.training.loop import Oversight, train
+from gpunn.training.loop import FitHooks, train
 from gpunn.training.placement import Placement
 from gpunn.training.ranks import Ranks
-from gpunn.training.rows import Rows, fingerprint
 
 
 class RunOptions(NamedTuple):
@@ -65,8 +66,8 @@ class Saveable:
         shows_progress: bool = True,
     ) -> None:
         """`publish` shows the jobs' states on the model, and `published` reads them back with any edits."""
-        callback, oversight = options.callback, Oversight(ranks=ranks, shows_progress=shows_progress)
-        oversight.save_interval = interval = checks.number("checkpoint_interval", options.interval)
+        callback, hooks = options.callback, FitHooks(ranks=ranks, shows_progress=shows_progress)
+        hooks.save_interval = interval = checks.number("checkpoint_interval", options.interval)
 
         def call_back() -> object:
             publish()
@@ -83,15 +84,15 @@ class Saveable:
         if callback is not None:
             if not callable(callback):
                 raise ValueError(f"callback={callback!r} cannot be called. Give a function of the model.")
-            oversight.callback = call_back
+            hooks.callback = call_back
         if options.checkpoint is not None:
             if not ranks.rank:
                 files.check_writable("checkpoint", options.checkpoint)
             publish()
             files.check_storable(self._encode(False))
-            path, oversight.save = os.path.abspath(options.checkpoint), save
+            path, hooks.save = os.path.abspath(options.checkpoint), save
         with keeping_model_on_interrupt(jobs, publish):
-            train(jobs, oversight)
+            train(jobs, hooks)
         if error := next((job.error for job in jobs if job.error), None):
             raise error
 

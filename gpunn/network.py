@@ -10,22 +10,24 @@ from typing import Any
 import numpy as np
 
 from gpunn import checks
-from gpunn.activations import activation_names
-from gpunn.architecture import Architecture, Array
-from gpunn.backend.arrays import to_host
-from gpunn.backend.device import weight_type
-from gpunn.backend.ops import Dataset
-from gpunn.files import PathLike
-from gpunn.losses import LOSSES, loss_parameter
+from gpunn.data import reading
+from gpunn.data.arrays import to_host
+from gpunn.data.rows import Rows
+from gpunn.engines.device import weight_type
+from gpunn.engines.ops import Dataset
+from gpunn.formulas.activations import activation_names
+from gpunn.formulas.losses import LOSSES, loss_parameter
+from gpunn.inference import inspection
+from gpunn.inference.predictor import Predictor
+from gpunn.layers.architecture import Architecture, Array
 from gpunn.model import RunOptions, Saveable, resumed_job
 from gpunn.optimizers import SGD, Adam, Optimizer
 from gpunn.state import FORMAT_VERSION, History, Progress, State, check_version
-from gpunn.training import inspection, randomness, reading
-from gpunn.training.inference import Predictor
+from gpunn.storage.files import PathLike
+from gpunn.training import randomness
 from gpunn.training.job import Job, Recipe, begin_run
 from gpunn.training.placement import Placement, settle_here
 from gpunn.training.ranks import Ranks
-from gpunn.training.rows import Rows
 
 
 def flatten_theta(theta: Any, dtype: np.dtype[Any]) -> tuple[tuple[int, ...], Array]:
@@ -272,7 +274,7 @@ class Network(Saveable):
 
     def to_onnx(self, path: PathLike) -> None:
         """Write an ONNX graph from `X`, with any number of rows, to `y`."""
-        from gpunn.onnx_export import export
+        from gpunn.storage.onnx_export import export
 
         export(path, [self._current()])
 

@@ -8,9 +8,9 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 
 from gpunn import checks
-from gpunn.architecture import Array
-from gpunn.backend.calls import Calls
-from gpunn.backend.ops import Setting
+from gpunn.engines.numpy.calls import Calls
+from gpunn.engines.ops import Setting
+from gpunn.layers.architecture import Array
 
 
 def _keep_checked(optimizer: object, name: str, high: float = np.inf, closed: str = "left") -> None:

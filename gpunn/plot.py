@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpunn import checks
-from gpunn.architecture import Array
+from gpunn.layers.architecture import Array
 from gpunn.network import Network
 from gpunn.state import History
 

@@ -6,17 +6,17 @@ import importlib
 from typing import Any
 
 MODULES = {
-    "MLPClassifier": "classifier",
-    "MLPRegressor": "regressor",
-    "MLPEnsembleClassifier": "ensemble",
-    "MLPEnsembleRegressor": "ensemble",
-    "MLPSearchCV": "search",
-    "TabularClassifier": "tabular",
-    "TabularRegressor": "tabular",
-    "fit_together": "together",
-    "from_sklearn": "from_sklearn",
+    "MLPClassifier": "estimators.classifier",
+    "MLPRegressor": "estimators.regressor",
+    "MLPEnsembleClassifier": "estimators.ensemble",
+    "MLPEnsembleRegressor": "estimators.ensemble",
+    "MLPSearchCV": "estimators.search",
+    "TabularClassifier": "estimators.tabular",
+    "TabularRegressor": "estimators.tabular",
+    "fit_together": "estimators.together",
+    "from_sklearn": "storage.from_sklearn",
 }
 
 
 def find(name: str) -> Any:
-    return getattr(importlib.import_module(f"gpunn.estimators.{MODULES[name]}"), name)
+    return getattr(importlib.import_module(f"gpunn.{MODULES[name]}"), name)

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
-from gpunn.architecture import Architecture, Array
+from gpunn.layers.architecture import Architecture, Array
 
 FORMAT_VERSION = 1
 

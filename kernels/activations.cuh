@@ -1,4 +1,4 @@
-// The hidden activations: a(u) beside a'(u). Twins of gpunn/activations.py, under the same names.
+// The hidden activations: a(u) beside a'(u). Twins of gpunn/formulas/activations.py, under the same names.
 namespace activation {
 
 // Written so that NaN passes through, and divergence is seen.

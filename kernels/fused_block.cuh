@@ -1,4 +1,4 @@
-// What the ops of the fused kernel share. T, THREADS and TILE are defined by gpunn/engines/fused_source.py.
+// What the ops of the fused kernel share. T, THREADS and TILE are defined by gpunn/engines/cuda/fused/source.py.
 constexpr int WARPS = THREADS / 32;
 constexpr int PACK = 16 / sizeof(T);  // the values that one instruction moves
 constexpr int ROW_LANES = THREADS / TILE;  // neighbouring threads that share a row of data

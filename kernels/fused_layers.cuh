@@ -41,5 +41,5 @@ template <class Loss, class U> __device__ __forceinline__ void take_loss(Model& 
     const int row = thread() / ROW_LANES;
     T* const t = targets.address(0, row);
     const T value = Loss::row(u.address(0, row), t, t, U::ROW_STEP, U::ROWS, model.weight, model.loss_parameter, team);
-    if (team.lane == 0 && model.weight != 0) model.loss += model.plan[PLAN_SHARE] * model.weight * value;
+    if (team.lane == 0 && model.weight != 0) model.loss += model.plan[PLAN_LOSS_WEIGHT] * model.weight * value;
 }

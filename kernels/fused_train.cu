@@ -1,11 +1,11 @@
-// Many training steps in one launch, a block a model. `Net` is the recorded step: see gpunn/engines/fused_source.py.
+// Many training steps in one launch, a block a model. `Net` is the recorded step: see gpunn/engines/cuda/fused/source.py.
 
 // How many of the steps it takes to reach the model's last batch. 0 for one that has stopped.
 __device__ inline int steps_needed(const Model& model, const double* plan, long long stride, int steps) {
     int needed = 0;
 #pragma unroll 1
     for (int step = thread(); step < steps; step += THREADS)
-        if (plan[step * stride + PLAN_SCALE] != 0) needed = step + 1;
+        if (plan[step * stride + PLAN_INVERSE_BATCH_WEIGHT] != 0) needed = step + 1;
     return model.reduce(needed, [](double a, double b) { return a > b ? a : b; });
 }
 
@@ -37,7 +37,7 @@ __device__ __forceinline__ void take_steps(Model& model, Feed& feed, T* paramete
             Net::take_tile(model, feed);
             __syncthreads();
         }
-        if (model.plan[PLAN_SCALE] != 0) Net::end_step(model);
+        if (model.plan[PLAN_INVERSE_BATCH_WEIGHT] != 0) Net::end_step(model);
     }
     Net::Theta::each_pack([&](int flat, int shared, bool) {
         pack_at(parameters + flat) = pack_at(model.shared + shared);

@@ -62,5 +62,5 @@ __device__ __forceinline__ void update(Model& model) {
         for (int m = 0; m < MOMENTS; ++m) pack_at(model.moments + m * model.moment_stride + flat) = moments[m];
         pack_at(model.shared + shared) = theta;
     });
-    if (PENALISED) model.squares += model.plan[PLAN_SHARE] * squares;
+    if (PENALISED) model.squares += model.plan[PLAN_LOSS_WEIGHT] * squares;
 }

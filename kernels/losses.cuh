@@ -1,4 +1,4 @@
-// The losses, from the logits u. Twins of gpunn/losses.py, under the same names.
+// The losses, from the logits u. Twins of gpunn/formulas/losses.py, under the same names.
 //
 // Loss::row returns one row's loss and writes its delta times `weight`. The row's K values lie `stride`
 // apart, so threads on neighbouring rows read neighbouring addresses. A team shares the K outputs.

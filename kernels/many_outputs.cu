@@ -10,5 +10,5 @@ many_outputs(const T* u, const T* targets, const T* weights, const double* now, 
     const T weight = weights[model * B + row];
     const T value = Loss::row(u + first, targets + first, delta + first, B, K, weight, T(parameter), team);
     if (team.lane == 0 && weight != 0)
-        sums[model * B + row] += now[model * PLAN_COLUMNS + PLAN_SHARE] * weight * value;
+        sums[model * B + row] += now[model * PLAN_COLUMNS + PLAN_LOSS_WEIGHT] * weight * value;
 }

@@ -1,5 +1,5 @@
 // The update of one parameter. Twins of gpunn/optimizers.py, under the same names.
-// The columns PLAN_* and SETTING_* are defined from gpunn/backend/ops.py.
+// The columns PLAN_* and SETTING_* are defined from gpunn/engines/ops.py.
 
 // A model's numbers at one step, in the precision of its weights.
 template <class T> struct Step {
@@ -7,7 +7,7 @@ template <class T> struct Step {
     bool nesterov;
 
     __device__ Step(const double* plan, const double* settings)
-        : scale(plan[PLAN_SCALE]), penalty(settings[SETTING_PENALTY]),
+        : scale(plan[PLAN_INVERSE_BATCH_WEIGHT]), penalty(settings[SETTING_PENALTY]),
           decay(plan[PLAN_RATE] * settings[SETTING_WEIGHT_DECAY]), step_size(plan[PLAN_STEP_SIZE]),
           momentum(settings[SETTING_MOMENTUM]), forget_1(1 - settings[SETTING_MOMENTUM]),
           beta_2(settings[SETTING_BETA_2]), forget_2(1 - settings[SETTING_BETA_2]),

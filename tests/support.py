@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import gpunn
-from gpunn.backend.arrays import to_host
-from gpunn.engines.table import ENGINES
+from gpunn.data.arrays import to_host
+from gpunn.engines.choice import ENGINES
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ.get("GPUNN_TEST_DATA", ROOT.parent / "shared" / "data"))

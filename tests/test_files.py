@@ -10,7 +10,8 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 import gpunn
-from gpunn import MLPClassifier, MLPEnsembleClassifier, MLPEnsembleRegressor, MLPRegressor, Network, files
+from gpunn import MLPClassifier, MLPEnsembleClassifier, MLPEnsembleRegressor, MLPRegressor, Network
+from gpunn.storage import files
 from tests.support import assert_close, problem, run_python
 
 X, LABELS = problem(40, 3, 3, "cross_entropy")
@@ -222,8 +223,8 @@ def test_models_cross_between_a_gpu_and_a_process_with_no_cupy(tmp_path):
     code = """
         import sys, pickle
         sys.modules["cupy"] = None
-        import gpunn.backend.choice
-        gpunn.backend.choice.driver_version = lambda: 0
+        import gpunn.engines.backend
+        gpunn.engines.backend.driver_version = lambda: 0
         from tests.test_files import KINDS, assert_close, outputs, train_on
         with open("all.pickle", "rb") as file:
             unpickled = pickle.load(file)

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpunn import SGD, Adam, Network, check_gradients
-from gpunn.activations import ACTIVATIONS
-from gpunn.losses import LOSSES
+from gpunn.formulas.activations import ACTIVATIONS
+from gpunn.formulas.losses import LOSSES
 from tests import oracle
 from tests.support import assert_close
 

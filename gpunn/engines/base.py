@@ -5,8 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from gpunn.architecture import Array
-from gpunn.backend.ops import Epoch, Task
+from gpunn.engines.ops import Epoch, Task
+from gpunn.layers.architecture import Array
 
 
 def step_flops(task: Task) -> int:

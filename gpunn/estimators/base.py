@@ -12,24 +12,26 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
 from gpunn import checks
-from gpunn.architecture import Array
-from gpunn.backend.arrays import is_sparse
-from gpunn.backend.device import weight_type
-from gpunn.backend.ops import Dataset
+from gpunn.data import reading
+from gpunn.data.arrays import is_sparse
+from gpunn.data.rows import Rows
+from gpunn.engines.device import weight_type
+from gpunn.engines.ops import Dataset
 from gpunn.errors import warn
 from gpunn.estimators.fitted import FittedMLP
 from gpunn.estimators.fitting import NOTHING, Fitting, Given
 from gpunn.estimators.inputs import Problem, read_X, warn_of_bad_scale
 from gpunn.estimators.predicting import Predicting
 from gpunn.estimators.settings import Settings, read_settings
+from gpunn.inference import inspection
+from gpunn.inference.predictor import Predictor
+from gpunn.layers.architecture import Array
 from gpunn.model import RunOptions, resumed_job
 from gpunn.network import keep_buffer
 from gpunn.state import State
-from gpunn.training import inspection, randomness, reading
-from gpunn.training.inference import Predictor
+from gpunn.training import randomness
 from gpunn.training.job import Job, begin_run
 from gpunn.training.ranks import Ranks
-from gpunn.training.rows import Rows
 
 
 def is_stochastic(model: Any) -> bool:
@@ -53,18 +55,18 @@ class BaseMLP(Fitting, Predicting, FittedMLP):
         """The targets, and the classes: those given, or else those of every rank's y."""
         raise NotImplementedError
 
-    def _adopt_targets(self, problem: Problem, goes_on: bool, ranks: Ranks) -> tuple[Rows, Rows | None]:
+    def _adopt_targets(self, problem: Problem, continues_fit: bool, ranks: Ranks) -> tuple[Rows, Rows | None]:
         """Check the targets against this estimator; returns the rows with their final weights."""
         raise NotImplementedError
 
     def _target_scaling(self, rows: Rows, ranks: Ranks) -> Array:
         return None
 
-    def _goes_on(self) -> bool:
+    def _continues_fit(self) -> bool:
         return bool(self.warm_start) and self.__sklearn_is_fitted__()
 
     def _read(
-        self, training: Given, held_out: Given, ranks: Ranks, goes_on: bool, classes: Array = None
+        self, training: Given, held_out: Given, ranks: Ranks, continues_fit: bool, classes: Array = None
     ) -> Problem:
         """`classes` are those that the targets must be among, where they are known ahead."""
         reading.check_validation_arguments(*held_out)
@@ -76,11 +78,11 @@ class BaseMLP(Fitting, Predicting, FittedMLP):
             str(getattr(self, "class_weight", None)),
             self.batch_size,
         )
-        ranks.check_same("The settings", (type(self).__name__, *asked, goes_on, held_out[0] is None))
-        if goes_on:
+        ranks.check_same("The settings", (type(self).__name__, *asked, continues_fit, held_out[0] is None))
+        if continues_fit:
             self._network()
         for suffix, (X, y, weights) in (("", training), ("_val", held_out))[: 1 + (held_out[0] is not None)]:
-            X = read_X(self, X, not (goes_on or suffix), f"X{suffix}")
+            X = read_X(self, X, not (continues_fit or suffix), f"X{suffix}")
             reading.check_finite(f"X{suffix}", X, dtype)
             targets, classes = self._read_targets(y, X.shape[0], f"y{suffix}", classes, ranks)
             shares.append(
@@ -102,15 +104,15 @@ class BaseMLP(Fitting, Predicting, FittedMLP):
         validation = shares[1] if shares[1:] else None
         return Problem(shares[0], validation, self, named, outputs[0], classes, is_sparse(training[1]))
 
-    def _begin(self, problem: Problem, ranks: Ranks, goes_on: bool, incremental: bool = False) -> Job:
+    def _begin(self, problem: Problem, ranks: Ranks, continues_fit: bool, incremental: bool = False) -> Job:
         """The generator is used in scikit-learn's order: weights, validation split, then row orders."""
         settings, X = self._settings(), problem.rows.data.X
         if problem.reader is not self:
-            validate_data(self, problem.named_X, reset=not goes_on, skip_check_array=True)
-        rows, validation = self._adopt_targets(problem, goes_on, ranks)
+            validate_data(self, problem.named_X, reset=not continues_fit, skip_check_array=True)
+        rows, validation = self._adopt_targets(problem, continues_fit, ranks)
         generator = self._generator()
         state = self._starting_state(
-            (X.shape[1], *settings.hidden, problem.outputs), settings, generator, goes_on
+            (X.shape[1], *settings.hidden, problem.outputs), settings, generator, continues_fit
         )
         recipe = replace(settings.recipe, epochs=1) if incremental else settings.recipe
         if state.architecture.loss == "half_squared_error":  # scikit-learn reports the mean over the outputs
@@ -127,7 +129,7 @@ class BaseMLP(Fitting, Predicting, FittedMLP):
         run = begin_run(state, recipe, settings.placement, randomness.state_of(generator))
         run.rows, run.validation_rows = split
         job = Job(state, settings.placement, rows, validation)
-        if not goes_on:
+        if not continues_fit:
             self._scale(job, problem, settings, ranks)
         if (
             self.batch_size != "auto"
@@ -146,10 +148,10 @@ class BaseMLP(Fitting, Predicting, FittedMLP):
         )
 
     def _starting_state(
-        self, sizes: tuple[int, ...], settings: Settings, generator: Any, goes_on: bool
+        self, sizes: tuple[int, ...], settings: Settings, generator: Any, continues_fit: bool
     ) -> State:
         architecture = self._architecture(sizes, settings.activations)
-        if not goes_on:
+        if not continues_fit:
             dtype = weight_type(self.precision)
             parameters = randomness.initial_parameters(architecture, self.activation, generator, dtype)
             return State(architecture, parameters, settings.dropout)
@@ -201,9 +203,14 @@ class BaseMLP(Fitting, Predicting, FittedMLP):
         self._show(job)
 
     def _run(
-        self, job: Job, ranks: Ranks, options: RunOptions, goes_on: bool = False, incremental: bool = False
+        self,
+        job: Job,
+        ranks: Ranks,
+        options: RunOptions,
+        continues_fit: bool = False,
+        incremental: bool = False,
     ) -> None:
-        earlier = self._network()._state.parameters if goes_on else None
+        earlier = self._network()._state.parameters if continues_fit else None
         self._train(
             [job], ranks, options, lambda: self._show(job), lambda: [self._network()._state], not incremental
         )
@@ -214,12 +221,12 @@ class BaseMLP(Fitting, Predicting, FittedMLP):
 
     def _fit(self, training: Given, held_out: Given, ranks: Ranks, options: RunOptions) -> None:
         self._settings()
-        goes_on = self._goes_on()
+        continues_fit = self._continues_fit()
         self._run(
-            self._begin(self._read(training, held_out, ranks, goes_on), ranks, goes_on),
+            self._begin(self._read(training, held_out, ranks, continues_fit), ranks, continues_fit),
             ranks,
             options,
-            goes_on,
+            continues_fit,
         )
 
     def _partial_fit(self, training: Given, classes: Array, ranks: Ranks) -> Self:
@@ -230,10 +237,10 @@ class BaseMLP(Fitting, Predicting, FittedMLP):
                 raise ValueError(
                     f"partial_fit does not support {name}={value!r}, which needs a whole fit. Use fit."
                 )
-        goes_on = self.__sklearn_is_fitted__()
-        problem = self._read(training, NOTHING, ranks, goes_on, classes)
-        job = self._begin(problem, ranks, goes_on, incremental=True)
-        self._run(job, ranks, RunOptions(), goes_on, incremental=True)
+        continues_fit = self.__sklearn_is_fitted__()
+        problem = self._read(training, NOTHING, ranks, continues_fit, classes)
+        job = self._begin(problem, ranks, continues_fit, incremental=True)
+        self._run(job, ranks, RunOptions(), continues_fit, incremental=True)
         return self
 
     def _resumed(self, problem: Problem, ranks: Ranks) -> Job:
@@ -265,7 +272,7 @@ class BaseMLP(Fitting, Predicting, FittedMLP):
 
     def to_sklearn(self) -> Any:
         """scikit-learn's own estimator with these weights, and any standardisation folded into them."""
-        from gpunn.estimators.to_sklearn import to_sklearn
+        from gpunn.storage.to_sklearn import to_sklearn
 
         return to_sklearn(self)
 

@@ -8,15 +8,15 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
-from gpunn.architecture import Architecture, Array
-from gpunn.backend.arrays import to_host
+from gpunn.data.arrays import to_host
+from gpunn.data.rows import Rows
 from gpunn.estimators import labels
 from gpunn.estimators.base import BaseMLP, is_stochastic
 from gpunn.estimators.inputs import Problem, read_y
 from gpunn.estimators.predicting import Classifying
 from gpunn.estimators.settings import Settings
+from gpunn.layers.architecture import Architecture, Array
 from gpunn.training.ranks import Ranks
-from gpunn.training.rows import Rows
 
 
 class MLPClassifier(Classifying, BaseMLP):
@@ -110,10 +110,10 @@ class MLPClassifier(Classifying, BaseMLP):
             classes = labels.distinct(np.concatenate(ranks.gather(labels.distinct(y))))
         return labels.encode(y, classes, name), classes
 
-    def _adopt_targets(self, problem: Problem, goes_on: bool, ranks: Ranks) -> tuple[Rows, Rows | None]:
+    def _adopt_targets(self, problem: Problem, continues_fit: bool, ranks: Ranks) -> tuple[Rows, Rows | None]:
         rows, validation = problem.rows, problem.validation
         activation = "softmax" if rows.data.targets.ndim == 1 else "logistic"
-        if not goes_on:
+        if not continues_fit:
             self.classes_, self._sparse_labels, self.out_activation_ = (
                 problem.classes,
                 problem.sparse_labels,

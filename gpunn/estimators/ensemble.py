@@ -10,8 +10,7 @@ from sklearn.base import clone
 from sklearn.utils.validation import validate_data
 
 from gpunn import checks
-from gpunn.architecture import Array
-from gpunn.backend.arrays import namespace
+from gpunn.data.arrays import namespace
 from gpunn.estimators.base import BaseMLP, warn_if_unconverged
 from gpunn.estimators.classifier import MLPClassifier
 from gpunn.estimators.fitted import Estimator, decode_parameter, encode_parameter
@@ -20,9 +19,10 @@ from gpunn.estimators.inputs import Problem
 from gpunn.estimators.predicting import Classifying, Predicting, Regressing, as_targets
 from gpunn.estimators.regressor import MLPRegressor
 from gpunn.estimators.together import check_ours
+from gpunn.inference.predictor import Predictor
+from gpunn.layers.architecture import Array
 from gpunn.model import RunOptions
 from gpunn.training import randomness
-from gpunn.training.inference import Predictor
 from gpunn.training.job import Job
 from gpunn.training.placement import settle_here
 from gpunn.training.ranks import Ranks

@@ -13,11 +13,11 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from gpunn.architecture import Architecture, Array
-from gpunn.backend.arrays import to_host
-from gpunn.backend.device import weight_type
+from gpunn.data.arrays import to_host
+from gpunn.engines.device import weight_type
 from gpunn.estimators.settings import read_settings
-from gpunn.losses import LOSSES
+from gpunn.formulas.losses import LOSSES
+from gpunn.layers.architecture import Architecture, Array
 from gpunn.model import Saveable
 from gpunn.network import Network, flatten_theta
 from gpunn.state import FORMAT_VERSION, State, check_version

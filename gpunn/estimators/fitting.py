@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self
 
-from gpunn.files import PathLike
 from gpunn.model import RunOptions, Saveable
+from gpunn.storage.files import PathLike
 from gpunn.training.ranks import Ranks
 
 Given = tuple[Any, Any, Any]  # X, y and sample weights, as the user holds them

@@ -9,11 +9,11 @@ import numpy as np
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.validation import validate_data
 
-from gpunn.architecture import Array
-from gpunn.backend.arrays import is_sparse, on_host, to_host
+from gpunn.data import reading
+from gpunn.data.arrays import is_sparse, on_host, to_host
+from gpunn.data.rows import Rows
 from gpunn.errors import warn
-from gpunn.training import reading
-from gpunn.training.rows import Rows
+from gpunn.layers.architecture import Array
 
 _SAMPLED_ELEMENTS = 1 << 17
 _LARGE_FEATURE, _LARGE_TARGET, _SMALL = 100.0, 1000.0, 1e-3

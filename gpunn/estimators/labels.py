@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from gpunn import checks
-from gpunn.architecture import Architecture, Array
-from gpunn.backend.arrays import beside, namespace, to_host
-from gpunn.losses import log_sigmoid, log_softmax
+from gpunn.data.arrays import namespace, to_device_of, to_host
+from gpunn.data.reading import check_finite
+from gpunn.data.rows import Rows
+from gpunn.formulas.losses import log_sigmoid, log_softmax
+from gpunn.layers.architecture import Architecture, Array
 from gpunn.training.ranks import Ranks
-from gpunn.training.reading import check_finite
-from gpunn.training.rows import Rows
 
 
 def distinct(y: Array, name: str = "y") -> Array:
@@ -100,7 +100,7 @@ def decide(scores: Array, threshold: float, classes: Array, multilabel: bool) ->
     chosen = scores.argmax(axis=0) if len(scores) > 1 else (scores[0] > threshold) * (len(classes) - 1)
     if type(chosen) is np.ndarray or classes.dtype.kind not in "biuf":
         return classes[to_host(chosen)]
-    return beside(classes, chosen)[chosen]
+    return to_device_of(classes, chosen)[chosen]
 
 
 def class_logits(u: Array) -> Array:

@@ -9,12 +9,12 @@ import numpy as np
 from scipy import sparse
 from sklearn.base import ClassifierMixin, RegressorMixin
 
-from gpunn.architecture import Array
-from gpunn.backend.arrays import on_host, row_chunks, to_host
+from gpunn.data.arrays import on_host, row_chunks, to_host
 from gpunn.estimators import labels
 from gpunn.estimators.inputs import read_X
-from gpunn.files import PathLike
-from gpunn.training.inference import Predictor, place_rows
+from gpunn.inference.predictor import Predictor, place_rows
+from gpunn.layers.architecture import Array
+from gpunn.storage.files import PathLike
 
 Finish = Callable[[Predictor, Array, Any], Array]  # (predictor, logits (M, K, B), dtype) → rows
 
@@ -47,7 +47,7 @@ class Predicting:
 
     def to_onnx(self, path: PathLike) -> None:
         """Write an ONNX graph that takes `X` with any number of rows; docs/saving.md names its outputs."""
-        from gpunn.onnx_export import export
+        from gpunn.storage.onnx_export import export
 
         export(path, self._predictor()[0].states, getattr(self, "classes_", None), squeezes=True)
 

@@ -9,16 +9,16 @@ import numpy as np
 from sklearn.utils.metaestimators import available_if
 
 from gpunn import checks
-from gpunn.architecture import Architecture, Array
-from gpunn.backend.device import weight_type
+from gpunn.data.reading import check_finite, check_target_range
+from gpunn.data.rows import Rows
+from gpunn.engines.device import weight_type
 from gpunn.estimators.base import BaseMLP, is_stochastic
 from gpunn.estimators.inputs import Problem, read_y
 from gpunn.estimators.predicting import Regressing
 from gpunn.estimators.settings import Settings
-from gpunn.losses import loss_parameter
+from gpunn.formulas.losses import loss_parameter
+from gpunn.layers.architecture import Architecture, Array
 from gpunn.training.ranks import Ranks
-from gpunn.training.reading import check_finite, check_target_range
-from gpunn.training.rows import Rows
 
 _LOSSES = ("squared_error", "poisson", "absolute_error", "huber", "quantile")
 
@@ -115,11 +115,11 @@ class MLPRegressor(Regressing, BaseMLP):
         check_finite(name, y, weight_type(self.precision))
         return y.reshape(rows, -1), None
 
-    def _adopt_targets(self, problem: Problem, goes_on: bool, ranks: Ranks) -> tuple[Rows, Rows | None]:
+    def _adopt_targets(self, problem: Problem, continues_fit: bool, ranks: Ranks) -> tuple[Rows, Rows | None]:
         for name, rows in (("y", problem.rows), ("y_val", problem.validation)):
             if rows:
                 check_target_range(name, rows.data.targets, self.loss)
-        scaling = self._network()._state.target_scaling if goes_on else None
+        scaling = self._network()._state.target_scaling if continues_fit else None
         if self.loss == "poisson" and scaling is not None and scaling[0].any():
             raise ValueError(
                 "loss='poisson' cannot go on from a fit on centred targets. Use warm_start=False."

@@ -20,7 +20,7 @@ from sklearn.utils import indexable
 from sklearn.utils.parallel import Parallel, delayed
 
 from gpunn import checks
-from gpunn.backend.arrays import as_cupy, on_host, to_host
+from gpunn.data.arrays import as_cupy, on_host, to_host
 from gpunn.errors import warn
 from gpunn.estimators.search_folds import (
     Fold,

@@ -12,7 +12,7 @@ from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing
 
-from gpunn.backend.arrays import beside, on_host, to_host
+from gpunn.data.arrays import on_host, to_device_of, to_host
 from gpunn.errors import warn
 from gpunn.estimators.base import warn_if_unconverged
 from gpunn.estimators.inputs import Problem
@@ -37,7 +37,7 @@ def earlier_steps(model: Any) -> list[tuple[str, Any]]:
 def take(values: Any, rows: Any) -> Any:
     if values is None:
         return None
-    return _safe_indexing(values, rows) if on_host(values) else values[beside(rows, values)]
+    return _safe_indexing(values, rows) if on_host(values) else values[to_device_of(rows, values)]
 
 
 @dataclass(eq=False)

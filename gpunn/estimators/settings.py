@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpunn import checks
-from gpunn.activations import activation_names
+from gpunn.formulas.activations import activation_names
 from gpunn.optimizers import SGD, Adam
 from gpunn.training.job import Recipe
 from gpunn.training.placement import Placement

@@ -9,19 +9,20 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from gpunn import checks
-from gpunn.architecture import Array
-from gpunn.backend.arrays import beside, on_host, to_host
+from gpunn.data import reading
+from gpunn.data.arrays import on_host, to_device_of, to_host
 from gpunn.estimators import labels
 from gpunn.estimators.ensemble import MLPEnsembleClassifier, MLPEnsembleRegressor
 from gpunn.estimators.fitted import Estimator
 from gpunn.estimators.inputs import read_y
 from gpunn.estimators.predicting import Classifying, Finish, Predicting, Regressing
-from gpunn.estimators.tabular_encoder import Encoder
-from gpunn.estimators.tabular_features import Lesson
-from gpunn.estimators.tabular_reading import Table
-from gpunn.files import PathLike
-from gpunn.training import randomness, reading
-from gpunn.training.inference import Predictor
+from gpunn.inference.predictor import Predictor
+from gpunn.layers.architecture import Array
+from gpunn.storage.files import PathLike
+from gpunn.tables.encoder import Encoder
+from gpunn.tables.features import EncoderTrainingData
+from gpunn.tables.reading import Table
+from gpunn.training import randomness
 from gpunn.training.placement import settle_here
 
 _FLOAT64 = np.dtype(np.float64)
@@ -102,7 +103,9 @@ class _Tabular(Predicting, Estimator):
             kept, weights = _weighed_rows(sample_weight, table.rows)
             y, targets, can_spare = self._prepare_targets(y[kept], weights)
             rows = len(y)
-            lesson = Lesson(targets, weights, generator.permutation(rows), _bins(rows, table.width))
+            lesson = EncoderTrainingData(
+                targets, weights, generator.permutation(rows), _bins(rows, table.width)
+            )
             encoder, inputs = Encoder.fit(table, kept, lesson)
             member.set_params(early_stopping=can_spare and rows >= 100, **_recipe(*inputs.shape))
             ensemble = self._ensemble_class(member, count, random_state=int(generator.randint(2**31 - 1)))
@@ -138,7 +141,7 @@ class _Tabular(Predicting, Estimator):
                 predictor.map(device, inputs, lambda u: finish(predictor, u, _FLOAT64), layer, start)
             )
         result = np.concatenate(parts)
-        return result if on_host(X) or result.dtype.kind not in "biuf" else beside(result, X)
+        return result if on_host(X) or result.dtype.kind not in "biuf" else to_device_of(result, X)
 
     def to_onnx(self, path: PathLike) -> None:
         """Refused: the exported graph takes numbers, not a table."""
@@ -254,7 +257,7 @@ class TabularRegressor(Regressing, _Tabular):
     def predict(self, X: Any) -> Array:
         """The targets: (rows,) for one output, else (rows, outputs)."""
         y = super().predict(X)
-        return y * beside(self._target["deviation"], y) + beside(self._target["mean"], y)
+        return y * to_device_of(self._target["deviation"], y) + to_device_of(self._target["mean"], y)
 
     def _encode(self, optimizer: bool) -> dict[str, Any]:
         return super()._encode(optimizer) | {"target": self._target}

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 from sklearn.base import is_classifier
 from sklearn.exceptions import FitFailedWarning
 
-from gpunn.backend.arrays import device_of
-from gpunn.backend.device import explaining_memory_errors
+from gpunn.data.arrays import device_of
+from gpunn.engines.device import explaining_memory_errors
 from gpunn.errors import warn
 from gpunn.estimators.base import BaseMLP, warn_if_unconverged
 from gpunn.estimators.fitting import NOTHING
 from gpunn.estimators.inputs import Problem
 from gpunn.training.job import Job
-from gpunn.training.loop import Oversight, train
+from gpunn.training.loop import FitHooks, train
 from gpunn.training.ranks import ALONE
 
 Model = TypeVar("Model", bound=BaseMLP)
@@ -33,13 +33,13 @@ def check_ours(name: str, model: object) -> None:
 def read_for(models: Sequence[BaseMLP], training: tuple[Any, Any, Any]) -> Problem:
     """Read the data once, as the model with the narrowest range of numbers would."""
     reader = min(models, key=lambda model: model.precision == "float64")
-    return reader._read(training, NOTHING, ALONE, reader._goes_on())
+    return reader._read(training, NOTHING, ALONE, reader._continues_fit())
 
 
 def train_together(models: Sequence[BaseMLP], jobs: Sequence[Job]) -> None:
     """Each model is given its job's result, unless that diverged or Ctrl-C came before its first step."""
     try:
-        train(jobs, Oversight(independent=True))
+        train(jobs, FitHooks(independent=True))
     finally:
         for model, job in zip(models, jobs):
             if job.engine and not job.error:
@@ -73,7 +73,7 @@ def fit_together(models: Iterable[Model], X: Any, y: Any, sample_weight: Any = N
     try:
         with device_of(X), explaining_memory_errors():
             problem = read_for(listed, (X, y, sample_weight))
-            jobs = [model._begin(problem, ALONE, model._goes_on()) for model in listed]
+            jobs = [model._begin(problem, ALONE, model._continues_fit()) for model in listed]
             train_together(listed, jobs)
     finally:
         for model, attributes, job in zip_longest(listed, before, jobs):

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.backend.arrays import is_sparse
-from gpunn.backend.device import weight_type
+from gpunn.data.arrays import is_sparse
+from gpunn.data.rows import Rows
+from gpunn.engines.device import weight_type
 from gpunn.errors import DivergenceError
 from gpunn.optimizers import OPTIMIZERS, Optimizer
 from gpunn.state import Run, State
 from gpunn.training.placement import Placement
 from gpunn.training.randomness import dropout_seed
-from gpunn.training.rows import Rows
 
 _LOWEST_ADAPTIVE_RATE = 1e-6
 

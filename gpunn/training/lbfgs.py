@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.architecture import Array
-from gpunn.backend.device import Device
+from gpunn.engines.device import Device
+from gpunn.layers.architecture import Array
 from gpunn.training.job import Job
 from gpunn.training.passes import FullGradient
 from gpunn.training.ranks import Ranks

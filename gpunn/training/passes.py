@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from gpunn import backprop
-from gpunn.architecture import Array
-from gpunn.backend.arrays import is_sparse, to_host
-from gpunn.backend.device import Device
-from gpunn.backend.ops import Epoch, Plan, Stack, Total
-from gpunn.engines.table import engine_class
-from gpunn.losses import LOSSES
+from gpunn.data.arrays import is_sparse, to_host
+from gpunn.data.rows import Rows
+from gpunn.engines.choice import engine_class
+from gpunn.engines.device import Device
+from gpunn.engines.ops import Epoch, Plan, Stack, Total
+from gpunn.formulas.losses import LOSSES
+from gpunn.layers import backprop
+from gpunn.layers.architecture import Array
 from gpunn.training.ranks import Ranks
-from gpunn.training.rows import Rows
 from gpunn.training.stacking import Batches, Store
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpunn import checks
-from gpunn.backend.choice import check_device, get_backend
-from gpunn.backend.device import PRECISIONS
-from gpunn.engines.compiled.rules import has_numba
-from gpunn.engines.table import ENGINES
+from gpunn.engines.backend import check_device, get_backend
+from gpunn.engines.choice import ENGINES
+from gpunn.engines.device import PRECISIONS
+from gpunn.engines.numba.rules import has_numba
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpunn import dropout
-from gpunn.architecture import Array
-from gpunn.backend.ops import Order, Plan, Stack, Walk
+from gpunn.engines.ops import Order, Plan, Stack, Walk
+from gpunn.layers import dropout
+from gpunn.layers.architecture import Array
 from gpunn.training.job import Job
 from gpunn.training.ranks import Ranks
 
@@ -22,8 +22,8 @@ def plan_epoch(
     rows, weight = ranks.sum(np.array([rows, rows if weights is None else weights.sum(axis=2)], float))
     taken = weight > 0
     plan = np.zeros((*rows.shape, len(Plan)))
-    np.divide(1, weight, out=plan[..., Plan.SCALE], where=taken)
-    np.divide(rows, weight, out=plan[..., Plan.SHARE], where=taken)
+    np.divide(1, weight, out=plan[..., Plan.INVERSE_BATCH_WEIGHT], where=taken)
+    np.divide(rows, weight, out=plan[..., Plan.LOSS_WEIGHT], where=taken)
     plan[..., Plan.RATE] = [job.state.progress.rate for job in jobs]
     if cosine := [model for model, job in enumerate(jobs) if job.recipe.schedule == "cosine"]:
         steps = np.maximum(np.count_nonzero(rows[:, cosine], axis=0), 1)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpunn import checks
-from gpunn.architecture import Architecture, Array
+from gpunn.layers.architecture import Architecture, Array
 from gpunn.state import Run
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")

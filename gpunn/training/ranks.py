@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpunn.architecture import Array
-from gpunn.backend.device import Device
+from gpunn.engines.device import Device
+from gpunn.layers.architecture import Array
 
 
 class Ranks:

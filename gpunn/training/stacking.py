@@ -9,14 +9,14 @@ from itertools import accumulate
 
 import numpy as np
 
-from gpunn.architecture import Array
-from gpunn.backend.arrays import on_host, stored_bytes
-from gpunn.backend.device import Device, weight_type
-from gpunn.backend.ops import Dataset, Order, Setting, Stack, Task, Walk
-from gpunn.losses import LOSSES, SOFTMAX
+from gpunn.data.arrays import on_host, stored_bytes
+from gpunn.data.rows import Rows, join
+from gpunn.engines.device import Device, weight_type
+from gpunn.engines.ops import Dataset, Order, Setting, Stack, Task, Walk
+from gpunn.formulas.losses import LOSSES, SOFTMAX
+from gpunn.layers.architecture import Array
 from gpunn.state import State
 from gpunn.training.job import Job
-from gpunn.training.rows import Rows, join
 
 
 def _scalings(scalings: Sequence[Array], columns: int) -> Array:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from gpunn.architecture import Array
-from gpunn.backend.arrays import to_host
-from gpunn.backend.device import Device
-from gpunn.backend.ops import Epoch, Setting, Total, Walk
-from gpunn.engines.table import build_engine
+from gpunn.data.arrays import to_host
+from gpunn.engines.choice import build_engine
+from gpunn.engines.device import Device
+from gpunn.engines.ops import Epoch, Setting, Total, Walk
+from gpunn.layers.architecture import Array
 from gpunn.training.job import Job
 from gpunn.training.passes import Validation
 from gpunn.training.plan import plan_epoch

@@ -2,8 +2,8 @@ import inspect
 
 import pytest
 
-from gpunn.backend.numpy_ops import NumpyOps
-from gpunn.backend.ops import Ops
+from gpunn.engines.numpy.ops import NumpyOps
+from gpunn.engines.ops import Ops
 from tests.support import run_python
 
 FIT = """
@@ -22,7 +22,7 @@ FIT = """
 
 
 @pytest.mark.parametrize(
-    "module", ["backend.numpy_ops.NumpyOps", "backend.cupy_ops.CupyOps", "engines.compiled.recorder.Recorder"]
+    "module", ["engines.numpy.ops.NumpyOps", "engines.cuda.ops.CupyOps", "engines.numba.recorder.Recorder"]
 )
 def test_back_ends_share_one_interface(module):
     module, _, name = module.rpartition(".")
@@ -60,8 +60,8 @@ def test_a_driver_without_cupy_gets_one_warning_that_names_the_extra():
     setup = """
     import sys
     sys.modules["cupy"] = None
-    import gpunn.backend.choice
-    gpunn.backend.choice.driver_version = lambda: 12040
+    import gpunn.engines.backend
+    gpunn.engines.backend.driver_version = lambda: 12040
     """
     warned, _ = run_python(setup + FIT).splitlines()
     assert warned.startswith("numpy eager 1 gpunn cannot use a GPU: CuPy is not installed")

@@ -85,7 +85,8 @@ def test_bad_device_data_and_a_missing_device_are_named(cupy):
 
 @pytest.mark.parametrize("broken", ["binding", "capture"])
 def test_auto_warns_and_trains_eagerly_where_a_graph_fails(cupy, broken, monkeypatch):
-    from gpunn.backend import cublas, cupy_ops
+    from gpunn.engines.cuda import cublas
+    from gpunn.engines.cuda import ops as cupy_ops
 
     def fail():
         raise OSError("no such library")
@@ -166,7 +167,7 @@ def test_running_out_of_memory_says_what_to_lower(cupy):
 STREAMED = """
     import hashlib, numpy as np, cupy, gpunn
     from scipy import sparse
-    from gpunn.backend.cupy_feed import StreamedFeed
+    from gpunn.engines.cuda.feed import StreamedFeed
     if {limit}:
         cupy.get_default_memory_pool().set_limit({limit})
     sends, send = [], StreamedFeed._send

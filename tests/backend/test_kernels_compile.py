@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from gpunn.activations import ACTIVATIONS
-from gpunn.losses import LOSSES
+from gpunn.formulas.activations import ACTIVATIONS
+from gpunn.formulas.losses import LOSSES
 from gpunn.optimizers import OPTIMIZERS
 
 cupy = pytest.importorskip("cupy")
 ml_dtypes = pytest.importorskip("ml_dtypes")
-kernels = pytest.importorskip("gpunn.backend.cupy_kernels")
+kernels = pytest.importorskip("gpunn.engines.cuda.kernels")
 ARRAY, INDEXER, SCALAR = 1, 2, 3
 
 

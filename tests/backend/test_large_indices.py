@@ -3,16 +3,16 @@ import os
 import numpy as np
 import pytest
 
-from gpunn.architecture import Architecture
-from gpunn.backend.choice import choose_device
-from gpunn.backend.ops import Dataset
+from gpunn.data.rows import Rows
+from gpunn.engines.backend import choose_device
+from gpunn.engines.ops import Dataset
+from gpunn.layers.architecture import Architecture
 from gpunn.optimizers import SGD
 from gpunn.state import State
 from gpunn.training.job import Job, Recipe, begin_run
-from gpunn.training.loop import Oversight, train
+from gpunn.training.loop import FitHooks, train
 from gpunn.training.placement import Placement
 from gpunn.training.randomness import state_of
-from gpunn.training.rows import Rows
 from tests.support import assert_close
 
 
@@ -31,5 +31,5 @@ def test_rows_past_two_to_the_31_elements_are_read(placement, tmp_path):
     where = Placement(precision="float64", **placement)
     run = begin_run(state, Recipe(SGD(0.5), 1, 4), where, state_of(np.random.RandomState(0)))
     run.rows = np.arange(rows - 4, rows, dtype=np.int32)
-    train([Job(state, where, Rows(Dataset(X, np.ones((rows, 1), np.uint8))))], Oversight())
+    train([Job(state, where, Rows(Dataset(X, np.ones((rows, 1), np.uint8))))], FitHooks())
     assert_close(state.parameters, np.r_[1, last.mean(axis=0)])

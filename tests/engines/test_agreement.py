@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from gpunn import SGD, Adam, Network
-from gpunn.activations import ACTIVATIONS
-from gpunn.losses import LOSSES
+from gpunn.formulas.activations import ACTIVATIONS
+from gpunn.formulas.losses import LOSSES
 from tests.support import PLACEMENTS, REFERENCE, assert_close, problem
 
 pytestmark = pytest.mark.parametrize(

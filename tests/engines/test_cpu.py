@@ -7,9 +7,9 @@ from scipy import sparse
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpunn import MLPClassifier, MLPRegressor, Network
-from gpunn.backend.threads import thread_count
-from gpunn.engines.compiled import engine, functions, recorder, rules
-from gpunn.engines.eager_cpu import EagerCpu
+from gpunn.engines.numba import engine, functions, recorder, rules
+from gpunn.engines.numpy.eager import EagerCpu
+from gpunn.engines.threads import thread_count
 from tests.support import assert_close, problem, run_python
 
 X, LABELS = problem(700, 150, 5, "cross_entropy")
@@ -71,7 +71,7 @@ def test_thread_limits_are_honoured_and_put_back():
     assert threadpool_info() == before
     assert (
         run_python(
-            "from gpunn.backend.threads import *; print(thread_count())",
+            "from gpunn.engines.threads import *; print(thread_count())",
             OMP_NUM_THREADS="1",
             OPENBLAS_NUM_THREADS="",
         )
@@ -105,7 +105,7 @@ def test_the_cached_code_gives_the_bits_of_the_process_that_compiled_it(tmp_path
             network = gpunn.Network([20, 50, 3], engine="compiled", device="cpu", random_state=0)
             network.fit(X, X[:, :3].argmax(axis=1), optimizer=optimizer, epochs=3)
             print(network.theta[0].tobytes().hex())
-        from gpunn.engines.compiled.replay import replay
+        from gpunn.engines.numba.replay import replay
         print(len(replay.stats.cache_hits), len(replay.stats.cache_misses))
     """
     first, second = (run_python(code, NUMBA_CACHE_DIR=str(tmp_path)).splitlines() for _ in range(2))

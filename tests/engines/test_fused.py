@@ -9,12 +9,12 @@ import pytest
 import scipy.sparse
 
 import gpunn
-from gpunn.activations import ACTIVATIONS
-from gpunn.backend.device import Gpu
-from gpunn.engines import fused_rules
-from gpunn.losses import LOSSES
+from gpunn.engines.cuda.fused import rules as fused_rules
+from gpunn.engines.device import Gpu
+from gpunn.formulas.activations import ACTIVATIONS
+from gpunn.formulas.losses import LOSSES
 from gpunn.training.job import Job, Recipe, begin_run
-from gpunn.training.loop import Oversight, train
+from gpunn.training.loop import FitHooks, train
 from gpunn.training.placement import Placement
 from tests.support import REFERENCE, assert_close, needs_counters, problem, run_python
 
@@ -83,7 +83,7 @@ TINY = Case((8, 32, 32, 1), "squared_error", "tanh", precision="float32", stored
 
 
 def trained(*jobs, callback=None):
-    train(jobs, Oversight(callback, shows_progress=False, independent=True))
+    train(jobs, FitHooks(callback, shows_progress=False, independent=True))
     assert {job.engine for job in jobs} == {jobs[0].placement.engine}
     return jobs
 
@@ -101,7 +101,7 @@ def digest(job):
 @pytest.fixture
 def engines(monkeypatch):
     """The fused engines that a test builds."""
-    from gpunn.engines.fused import Fused
+    from gpunn.engines.cuda.fused.engine import Fused
 
     built, build = [], Fused.__init__
     monkeypatch.setattr(Fused, "__init__", lambda self, task: built.append(self) or build(self, task))

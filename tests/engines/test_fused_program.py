@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from gpunn.architecture import Architecture, Layout
-from gpunn.backend.ops import Dataset, Setting, Stack, Task
-from gpunn.engines.fused_rules import Limits, fused_seconds, pays, refusal, steps_per_launch
-from gpunn.engines.fused_source import KERNEL, STORED_TYPES, THREADS, program_for
+from gpunn.engines.cuda.fused.rules import Limits, fused_seconds, pays, refusal, steps_per_launch
+from gpunn.engines.cuda.fused.source import KERNEL, STORED_TYPES, THREADS, program_for
+from gpunn.engines.ops import Dataset, Setting, Stack, Task
+from gpunn.layers.architecture import Architecture, Layout
 
 H100, T4 = Limits(227 * 1024, 132, 2), Limits(64 * 1024, 40, 32)
 

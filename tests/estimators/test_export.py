@@ -5,7 +5,7 @@ from sklearn import neural_network
 
 import gpunn
 from gpunn import MLPClassifier, MLPEnsembleClassifier, MLPEnsembleRegressor, MLPRegressor
-from gpunn.activations import ACTIVATIONS
+from gpunn.formulas.activations import ACTIVATIONS
 from tests.support import assert_close, problem
 
 X, SIGNAL = problem(60, 4, 3, "huber")

@@ -15,7 +15,7 @@ from gpunn import (
     MLPRegressor,
     fit_together,
 )
-from gpunn.backend.ops import Walk
+from gpunn.engines.ops import Walk
 from gpunn.training import trainer
 from tests.support import assert_close, problem
 

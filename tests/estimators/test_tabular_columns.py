@@ -9,9 +9,9 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from gpunn.estimators.tabular_encoder import Encoder
-from gpunn.estimators.tabular_features import Lesson
-from gpunn.estimators.tabular_reading import Table
+from gpunn.tables.encoder import Encoder
+from gpunn.tables.features import EncoderTrainingData
+from gpunn.tables.reading import Table
 from tests.support import assert_close
 
 ROWS = 200
@@ -23,7 +23,7 @@ DAYS = pd.date_range("2023-01-01", periods=ROWS, freq="31h")
 def fit(frame, targets=None):
     rng, table = np.random.default_rng(1), Table(frame)
     targets = rng.normal(size=table.rows) if targets is None else targets
-    lesson = Lesson(targets[:, None], np.ones(table.rows), rng.permutation(table.rows), 8)
+    lesson = EncoderTrainingData(targets[:, None], np.ones(table.rows), rng.permutation(table.rows), 8)
     return Encoder.fit(table, slice(None), lesson)
 
 

@@ -1,1 +1,0 @@
-"""The operations that backprop is written against, and their NumPy and CuPy implementations."""

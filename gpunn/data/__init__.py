@@ -1,0 +1,1 @@
+"""The user's arrays: checking them, and which rows a model takes."""

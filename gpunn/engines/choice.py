@@ -1,0 +1,59 @@
+"""What each engine takes. `auto`, the error messages and the tests all read this table."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gpunn.engines.base import Engine
+from gpunn.engines.cuda.fused import rules as fused_rules
+from gpunn.engines.device import Device
+from gpunn.engines.numba import rules as compiled_rules
+from gpunn.engines.ops import Task
+from gpunn.errors import warn
+
+
+@dataclass(frozen=True)
+class Entry:
+    classes: dict[str, str]  # by kind of device; imported on first use
+    refusal: Callable[[Task], str | None] = lambda task: None  # why it cannot run a task
+    pays: Callable[[Task], bool] = lambda task: True  # a rule on shapes, never a timing, so results repeat
+
+
+# In the order that `auto` prefers them.
+ENGINES = {
+    "fused": Entry({"cuda": "cuda.fused.engine.Fused"}, fused_rules.refusal, fused_rules.pays),
+    "graph": Entry({"cuda": "cuda.graph.Graph"}),
+    "compiled": Entry({"cpu": "numba.engine.Compiled"}, compiled_rules.refusal, compiled_rules.pays),
+    "eager": Entry({"cpu": "numpy.eager.EagerCpu", "cuda": "cuda.eager.EagerGpu"}),
+}
+
+
+def engine_class(name: str, device: Device) -> Any:
+    module, _, attribute = ENGINES[name].classes[device.kind].rpartition(".")
+    return getattr(importlib.import_module(f"gpunn.engines.{module}"), attribute)
+
+
+def refusal(name: str, device: Device, task: Task) -> str | None:
+    if device.kind not in ENGINES[name].classes:
+        return f"it needs device={next(iter(ENGINES[name].classes))!r}, and this fit runs on {device.kind!r}"
+    return ENGINES[name].refusal(task)
+
+
+def build_engine(wanted: str, device: Device, task: Task) -> tuple[str, Engine]:
+    if wanted != "auto":
+        if reason := refusal(wanted, device, task):
+            raise ValueError(f"engine={wanted!r} cannot run this model: {reason}. Use engine='auto'.")
+        return wanted, engine_class(wanted, device)(task)
+    *faster, last = (n for n, entry in ENGINES.items() if not refusal(n, device, task) and entry.pays(task))
+    for name, slower in zip(faster, [*faster[1:], last]):
+        try:
+            return name, engine_class(name, device)(task)
+        except MemoryError:
+            raise
+        except Exception as error:
+            message = f"engine={name!r} could not start ({error}), so this fit uses the slower {slower!r}."
+            warn(message, RuntimeWarning)
+    return last, engine_class(last, device)(task)

@@ -1,0 +1,1 @@
+"""The GPU's engines: `eager`, `graph` and `fused`."""

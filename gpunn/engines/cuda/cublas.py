@@ -1,0 +1,107 @@
+"""Our own binding of the cuBLAS product: CuPy's refuses to run while a stream is being captured."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from ctypes import c_int, c_longlong, c_size_t, c_void_p
+from functools import cache
+from typing import Any
+
+import cupy
+
+from gpunn.layers.architecture import Array
+
+_TYPES = {"float32": 0, "float64": 1, "bfloat16": 14}  # cudaDataType
+_COMPUTE = {"float32": 68, "bfloat16": 68, "float64": 70, "tf32": 77}  # cublasComputeType_t
+_DEFAULT_ALGORITHM = -1
+_SIZES = [c_void_p, c_int, c_int, c_int, c_int, c_int]  # handle, two transpositions, m, n, k
+_MATRIX = [c_void_p, c_int, c_int]  # address, type, leading dimension
+_STRIDED = [*_MATRIX, c_longlong]  # and the elements from one model to the next
+_SIGNATURES: dict[str, list[Any]] = {
+    "cublasCreate_v2": [c_void_p],
+    "cublasDestroy_v2": [c_void_p],
+    "cublasSetStream_v2": [c_void_p, c_void_p],
+    "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
+    "cublasGemmEx": [*_SIZES, c_void_p, *_MATRIX * 2, c_void_p, *_MATRIX, c_int, c_int],
+    "cublasGemmStridedBatchedEx": [*_SIZES, c_void_p, *_STRIDED * 2, c_void_p, *_STRIDED, *[c_int] * 3],
+}
+_per_thread = threading.local()
+
+
+def _check(status: Any, function: Any, arguments: Any) -> Any:
+    if status:
+        raise RuntimeError(f"{function.__name__} failed with cuBLAS status {status}")
+
+
+@cache
+def library() -> ctypes.CDLL:
+    cupy.cuda.cublas  # noqa: B018  (touching it loads pip's copy, after which the name below resolves)
+    major = cupy.cuda.runtime.runtimeGetVersion() // 1000
+    loaded = ctypes.CDLL(f"cublas64_{major}.dll" if sys.platform == "win32" else f"libcublas.so.{major}")
+    for name, signature in _SIGNATURES.items():
+        function = getattr(loaded, name)
+        function.argtypes, function.errcheck = signature, _check
+    return loaded
+
+
+class _Handle:
+    """One for each thread and device, as creating one is slow and destroying one synchronises."""
+
+    def __init__(self) -> None:
+        self.pointer = c_void_p()
+        self.bound: tuple[int, object] | None = None
+        library().cublasCreate_v2(ctypes.byref(self.pointer))
+        weakref.finalize(self, library().cublasDestroy_v2, self.pointer).atexit = False
+
+
+def _operand(matrix: Array) -> tuple[bool, list[int]]:
+    """Whether it is stored transposed, and cuBLAS's description of the storage."""
+    per_model, down, across = (stride // matrix.itemsize for stride in matrix.strides)
+    stored = [matrix.data.ptr, _TYPES[matrix.dtype.name], max(down, across)]
+    return across != 1, stored if len(matrix) == 1 else [*stored, per_model]
+
+
+class Products:
+    """Products on whichever stream is current. A graph that holds them needs this object kept alive."""
+
+    def __init__(self, precision: str) -> None:
+        device = cupy.cuda.Device()
+        handles = vars(_per_thread)
+        if str(device.id) not in handles:
+            handles[str(device.id)] = _Handle()
+        self._handle = handles[str(device.id)]
+        self._compute = _COMPUTE[precision]
+        scalar = ctypes.c_double if precision == "float64" else ctypes.c_float
+        self._one, self._zero = ctypes.pointer(scalar(1)), ctypes.pointer(scalar(0))
+        # With no workspace of ours, cuBLAS would add allocations to a graph. These are its advised sizes.
+        advised = (32 if int(device.compute_capability) >= 90 else 4) << 20
+        memory = cupy.get_default_memory_pool().get_limit() or device.mem_info[1]
+        self._workspace = cupy.empty(min(advised, memory // 64), cupy.uint8)
+        self._identity = object()
+
+    def _bind(self) -> None:
+        stream, handle = cupy.cuda.get_current_stream().ptr, self._handle
+        if handle.bound != (stream, self._identity):
+            library().cublasSetStream_v2(handle.pointer, stream)  # this discards the workspace
+            library().cublasSetWorkspace_v2(handle.pointer, self._workspace.data.ptr, self._workspace.size)
+            handle.bound = stream, self._identity
+
+    def record(self, a: Array, b: Array, out: Array) -> Callable[[], None]:
+        """out = a @ b for each model, where `out` is stored row by row."""
+        (turn_a, stored_a), (turn_b, stored_b) = _operand(a), _operand(b)
+        models, rows, columns = out.shape
+        # cuBLAS is column-major, so it is asked for outᵀ = bᵀ aᵀ.
+        arguments = [self._handle.pointer, turn_b, turn_a, columns, rows, a.shape[2], self._one]
+        arguments += [*stored_b, *stored_a, self._zero, *_operand(out)[1]]
+        arguments += [*[models] * (models > 1), self._compute, _DEFAULT_ALGORITHM]
+        function = library().cublasGemmEx if models == 1 else library().cublasGemmStridedBatchedEx
+
+        def product() -> None:
+            self._bind()
+            function(*arguments)
+
+        return product

@@ -1,0 +1,55 @@
+"""`eager` on a GPU: the host launches each recorded kernel and product."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpunn.engines.base import step_flops
+from gpunn.engines.cuda.base import GpuEngine
+from gpunn.engines.cuda.cublas import Products
+from gpunn.engines.cuda.ops import CupyOps, products_if_needed
+from gpunn.engines.ops import Task
+from gpunn.layers import backprop
+from gpunn.layers.architecture import Array
+
+# A small card does this in about 0.1 s; in float64 it is some 32 times slower.
+_FLOPS_PER_CALL = 4e11
+_MOST_STEPS_PER_CALL = 1024
+
+
+class EagerGpu(GpuEngine):
+    def __init__(self, task: Task, step: Callable[[Any], object] = backprop.training_step) -> None:
+        super().__init__(task)
+        self.ops = CupyOps(task.stack, task.batch, self._products(task))
+        self.ops.feed = self.feed
+        step(self.ops)
+        if task.stack.moments is None:
+            self.ops.advance()
+        flops = _FLOPS_PER_CALL / (8 if task.stack.dtype == np.float64 else 1)
+        self.steps_per_call = int(
+            np.clip(flops / task.stack.models / step_flops(task), 1, _MOST_STEPS_PER_CALL)
+        )
+        self._steps = task.steps
+        self._collected = False
+
+    def _products(self, task: Task) -> Products | None:
+        return products_if_needed(task.stack)
+
+    def run(self, first_step: int, n_steps: int) -> None:
+        for first, count in self.feed.spans(first_step, n_steps):
+            self._collected = first + count == self._steps
+            self._submit(count, first == 0, self._collected)
+
+    def _submit(self, n_steps: int, begins_epoch: bool, ends_epoch: bool) -> None:
+        if begins_epoch:
+            self.feed.rewind()
+        for _ in range(n_steps):
+            self.ops.replay()
+        if ends_epoch:
+            self.ops.collect_totals()
+
+    def _read_totals(self) -> Array:
+        return self.ops.read_totals() if self._collected else self.ops.take_totals()

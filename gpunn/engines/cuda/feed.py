@@ -1,0 +1,150 @@
+"""What the gather reads on a GPU: the data itself, or a window that the data streams through."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+
+from gpunn.data.arrays import is_sparse, on_host, row_chunks, to_host
+from gpunn.engines.cuda import kernels
+from gpunn.engines.ops import Epoch, Plan, Task, Walk
+from gpunn.layers.architecture import Array
+
+_WINDOW_BYTES = 64 << 20  # of each half: long enough for a copy to reach the link's speed
+
+
+def _device_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.float64) if dtype.itemsize > 8 else dtype.newbyteorder("=")
+
+
+def upload(array: Any) -> Any:
+    """Dense or CSR data on the current device, in its own dtype. The host never holds a second copy."""
+    if is_sparse(array):
+        return _DeviceCsr(array)
+    if not on_host(array):
+        return cupy.asarray(array)
+    result = cupy.empty(array.shape, _device_type(array.dtype))
+    for chunk in row_chunks(array):
+        result[chunk].set(np.ascontiguousarray(array[chunk], result.dtype))
+    return result
+
+
+def read_back(array: Array) -> Array:
+    """Through pinned memory, where the host waits once; a pageable copy waits by itself too."""
+    return array.get(out=cupyx.empty_like_pinned(array)).copy()
+
+
+class _DeviceCsr:
+    """Three plain arrays: CuPy's own sparse type would need cuSPARSE."""
+
+    def __init__(self, matrix: Any) -> None:
+        self.shape = matrix.shape
+        self.data, self.indices, self.indptr = map(upload, (matrix.data, matrix.indices, matrix.indptr))
+
+
+class DeviceFeed:
+    """The data is on the device. `order` and `weights` are (steps, M, B), and `cursor` is the step."""
+
+    def __init__(self, task: Task) -> None:
+        X = task.data.X
+        self.X = (X.data, X.indices, X.indptr) if isinstance(X, _DeviceCsr) else (X,)
+        self.targets, self.weighted = task.data.targets, task.weighted
+        self._allocate(task, task.steps)
+        self.order = cupy.full((task.steps, task.stack.models, task.batch), -1, np.int32)
+        self._walks = cupy.zeros((task.stack.models, len(Walk)), np.int64)
+        row_lines, shuffle_lines, longest = task.order_lines
+        self._rows = cupy.zeros((row_lines, longest), np.int32)
+        self._shuffles = cupy.zeros((shuffle_lines, longest), np.int32)
+        self._has_rows, self.longest_span = False, task.steps
+
+    def _allocate(self, task: Task, window: int) -> None:
+        models = task.stack.models
+        self.plan = cupy.zeros((task.steps, models, len(Plan)))
+        self.cursor = cupy.zeros(1, np.int64)
+        self.weights = cupy.zeros((window, models, task.batch) if self.weighted else 1, task.stack.dtype)
+
+    def start_epoch(self, epoch: Epoch) -> None:
+        order = epoch.order
+        if not self._has_rows:  # they hold for a whole fit
+            self._rows.set(order.rows)
+            self._has_rows = True
+        self._shuffles.set(order.shuffles)
+        self._walks.set(order.walks)
+        self.plan.set(epoch.plan)
+        if self.weighted:
+            self.weights.set(epoch.weights.astype(self.weights.dtype))
+
+    def rewind(self) -> None:
+        """The device's part of starting an epoch; a graph may hold it."""
+        extents = self._rows.shape[1], *self.order.shape[1:]
+        kernels.row_order()(self._rows, self._shuffles, self._walks, *extents, self.order, self.cursor)
+
+    def spans(self, first_step: int, n_steps: int) -> Iterator[tuple[int, int]]:
+        """The same steps in runs whose data is there when the caller submits them."""
+        yield first_step, n_steps
+
+    def close(self) -> None:
+        """Nothing is in flight on another stream."""
+
+
+class StreamedFeed(DeviceFeed):
+    """The host gathers batches into one pinned half while the device trains on the other."""
+
+    def __init__(self, task: Task) -> None:
+        self._data, self.weighted = task.data, True  # padding is told by its weight
+        X, targets = task.data.X, task.data.targets
+        rows = task.stack.models * task.batch
+        step_bytes = rows * (X.shape[1] * X.dtype.itemsize + targets[:1].nbytes + 12)
+        self.longest_span = min(task.steps, max(1, min(_WINDOW_BYTES, task.window_bytes // 2) // step_bytes))
+        self._allocate(task, 2 * self.longest_span)
+        self.order = cupy.arange(self.weights.size, dtype=np.int32).reshape(self.weights.shape)
+        self.X = (cupy.zeros((self.order.size, X.shape[1]), _device_type(X.dtype)),)
+        self.targets = cupy.zeros((self.order.size, *targets.shape[1:]), _device_type(targets.dtype))
+        self._host_targets = to_host(targets)
+        self._windows = [
+            w.reshape(2, self.longest_span * rows, -1) for w in (*self.X, self.targets, self.weights)
+        ]
+        self._pinned = [cupyx.empty_pinned(window.shape, window.dtype) for window in self._windows]
+        self._copier = cupy.cuda.Stream(non_blocking=True)
+        self._copied, self._used = ([cupy.cuda.Event(disable_timing=True) for _ in "01"] for _ in "01")
+
+    def start_epoch(self, epoch: Epoch) -> None:
+        self._order = epoch.order.resolve()
+        self._weights = self._order >= 0 if epoch.weights is None else epoch.weights
+        self.plan.set(epoch.plan)
+        for used in self._used:
+            used.record()
+
+    def rewind(self) -> None:
+        self.cursor.fill(0)
+
+    def spans(self, first_step: int, n_steps: int) -> Iterator[tuple[int, int]]:
+        step, end = first_step, first_step + n_steps
+        while step < end:
+            chunk, within = divmod(step, self.longest_span)
+            if not within:
+                self._send(chunk % 2, slice(step, step + self.longest_span))
+            count = min(end - step, self.longest_span - within)
+            yield step, count
+            self._used[chunk % 2].record()
+            step += count
+
+    def close(self) -> None:
+        self._copier.synchronize()  # the pools must not hand out buffers that a copy still uses
+
+    def _send(self, half: int, steps: slice) -> None:
+        rows, X = self._order[steps].ravel(), self._data.X
+        inputs, targets, weights = (pinned[half, : len(rows)] for pinned in self._pinned)
+        self._copied[half].synchronize()
+        inputs[...] = X[rows].toarray() if is_sparse(X) else X[rows]
+        targets[...] = self._host_targets[rows].reshape(targets.shape)
+        weights[:, 0] = self._weights[steps].ravel()
+        self._copier.wait_event(self._used[half])
+        for window, values in zip(self._windows, (inputs, targets, weights)):
+            window[half, : len(rows)].set(values, self._copier)
+        self._copied[half].record(self._copier)
+        cupy.cuda.get_current_stream().wait_event(self._copied[half])

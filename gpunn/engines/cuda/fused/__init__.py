@@ -1,0 +1,1 @@
+"""`fused`: a recorded step printed as CUDA kernels of our own."""

@@ -1,0 +1,28 @@
+"""The CUDA C++ of kernels/, put together as NVRTC takes it."""
+
+from __future__ import annotations
+
+from functools import cache
+from pathlib import Path
+
+from gpunn.engines.ops import Plan, Setting, Total, Walk
+
+_PACKAGE = Path(__file__).parents[2]
+_FOLDER = _PACKAGE / "_kernels" if (_PACKAGE / "_kernels").is_dir() else _PACKAGE.parent / "kernels"
+
+C_TYPES = {"float32": "float", "float64": "double", "bfloat16": "__nv_bfloat16"}
+
+
+def _columns() -> str:
+    """The tables' columns as constants such as PLAN_RATE and PLAN_COLUMNS, so that they are stated once."""
+    lines = []
+    for table in (Plan, Setting, Total, Walk):
+        numbers = {**{column.name: column.value for column in table}, "COLUMNS": len(table)}
+        lines += [f"constexpr int {table.__name__.upper()}_{name} = {n};\n" for name, n in numbers.items()]
+    return "".join(lines)
+
+
+@cache
+def source(*files: str) -> str:
+    """Joined as text rather than included, so that CuPy's cache sees every change."""
+    return _columns() + "\n".join((_FOLDER / name).read_text(encoding="utf-8") for name in files)

@@ -1,0 +1,1 @@
+"""`eager` on the CPU: a step as NumPy calls on fixed buffers."""

@@ -1,0 +1,54 @@
+"""`eager` on the CPU: the recorded NumPy calls, one after another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpunn.data.arrays import row_chunks
+from gpunn.engines.base import Engine, step_flops
+from gpunn.engines.numpy.ops import NumpyOps
+from gpunn.engines.ops import Epoch, Task, Walk
+from gpunn.layers import backprop
+from gpunn.layers.architecture import Array
+
+_FLOPS_PER_CALL = 4e9
+_TIDY_EVERY = 64  # steps
+
+
+class EagerCpu(Engine):
+    def __init__(self, task: Task, step: Callable[[Any], object] = backprop.training_step) -> None:
+        self.ops = NumpyOps.for_task(task)
+        step(self.ops)
+        self.steps_per_call = max(1, int(_FLOPS_PER_CALL / task.stack.models / (step_flops(task) + 3e6)))
+        self._steps = task.steps
+        self._unweighted = [call for call in self.ops.recorded if call not in self.ops.weighing]
+
+    def start_epoch(self, epoch: Epoch) -> None:
+        self.ops.feed.start_epoch(epoch)
+        counts = epoch.order.walks[:, Walk.COUNT]
+        self._full_batches = 0 if epoch.weights is not None else int(counts.min()) // epoch.order.batch
+
+    def run(self, first_step: int, n_steps: int) -> None:
+        with np.errstate(all="ignore"):  # overflow is caught as divergence, with a better message
+            for step in range(first_step + 1, first_step + n_steps + 1):
+                for call in self._unweighted if step <= self._full_batches else self.ops.recorded:
+                    call()
+                if step % _TIDY_EVERY == 0:
+                    self.ops.carry_totals()
+                if step % _TIDY_EVERY == 0 or step == self._steps > 8:
+                    self._flush_vanishing()
+
+    def _flush_vanishing(self) -> None:
+        """A dead unit's weights and moments decay into denormal numbers, which many CPUs are slow on."""
+        stack = self.ops.stack
+        if stack.moments is not None:
+            for flat, power in ((stack.parameters.ravel(), 0.5), (stack.moments.ravel(), 0.85)):
+                for chunk in row_chunks(flat):
+                    flat[chunk] *= np.abs(flat[chunk]) > np.finfo(flat.dtype).tiny ** power
+
+    def totals(self) -> Array:
+        with np.errstate(all="ignore"):
+            return self.ops.take_totals()

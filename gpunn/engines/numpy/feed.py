@@ -1,0 +1,90 @@
+"""The gather in NumPy. Small batches are gathered many steps at a time, which spreads the calls' cost."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpunn.engines.numpy.calls import aligned_zeros
+from gpunn.engines.numpy.sparse import SparseInputs
+from gpunn.engines.ops import Epoch, Plan, Task
+from gpunn.layers.architecture import Array
+
+_BLOCK_ELEMENTS = 1 << 16
+
+
+def scale_into(out: Array, values: Array, scaling: Array) -> None:
+    """out = (values − shift) · factor along the last axis of (…, M, B, columns). NumPy or CuPy."""
+    if scaling is None:
+        out[...] = values
+    else:  # in float64, so that a column with a large mean keeps its digits
+        np.multiply(values - scaling[:, :1], scaling[:, 1:], out=out, casting="same_kind")
+
+
+def _can_take(array: Array) -> bool:
+    """On anything but aligned rows in C order, `take` would first copy the whole array."""
+    return bool(array.flags.c_contiguous and array.flags.aligned)
+
+
+class HostFeed:
+    def __init__(self, task: Task, inputs: Array, truth: Array, now: Array) -> None:
+        self._task, self._truth, self._now = task, truth, now
+        self._sparse = inputs if isinstance(inputs, SparseInputs) else None
+        self._inputs: Array = None if self._sparse else inputs.mT
+        X, elements = task.data.X, truth.size + (0 if self._sparse else inputs.size)
+        self._span = 1 if self._sparse else min(task.steps, max(1, _BLOCK_ELEMENTS // elements))
+        self._input_block, self._truth_block = self._block(self._inputs), self._block(truth)
+        self._slots = [
+            (None if self._sparse else self._input_block[i], self._truth_block[i]) for i in range(self._span)
+        ]
+        takes = not self._sparse and _can_take(X)
+        shape = self._span, task.stack.models, task.batch, X.shape[1]
+        self._taken = np.empty(shape, X.dtype) if takes else None
+        self._classes = np.arange(truth.shape[1] - 2, dtype=np.int32)[:, None]
+
+    def _block(self, buffer: Array) -> Array:
+        if buffer is None or self._span == 1:
+            return None if buffer is None else buffer[None]
+        block = aligned_zeros((self._span, *buffer.shape), buffer.dtype)
+        block[...] = buffer
+        return block
+
+    def start_epoch(self, epoch: Epoch) -> None:
+        self._epoch, self._order = epoch, epoch.order.resolve()
+        self.step = 0
+
+    def next_batch(self) -> None:
+        step = self.step
+        self.step = step + 1
+        slot = step % self._span
+        if not slot:
+            self._fill(slice(step, step + self._span))
+        self._now[...] = self._epoch.plan[step]
+        if self._span > 1:
+            self._inputs[...], self._truth[...] = self._slots[slot]
+
+    def _fill(self, steps: slice) -> None:
+        rows, targets = self._order[steps], self._task.data.targets
+        weights = rows >= 0 if self._epoch.weights is None else self._epoch.weights[steps]
+        blank = None if weights.all() else weights == 0
+        self._fill_inputs(rows, blank)
+        truth, scaling = self._truth_block[: len(rows)], self._task.stack.target_scaling
+        values = targets.take(rows, 0) if _can_take(targets) else targets[rows]
+        values = (values[:, :, None] == self._classes).mT if targets.ndim == 1 else values
+        scale_into(truth[:, :, :-2].mT, values, scaling)
+        truth[:, :, -2] = weights
+        np.multiply(truth[:, :, -2], self._epoch.plan[steps, :, Plan.LOSS_WEIGHT, None], out=truth[:, :, -1])
+        if blank is not None:
+            truth.mT[blank] = 0
+
+    def _fill_inputs(self, rows: Array, blank: Array) -> None:
+        """Rows of weight zero are blanked: whatever they hold must not overflow into the sums."""
+        X = self._task.data.X
+        if self._sparse:
+            for model, own in enumerate(rows[0]):
+                self._sparse.hold(model, X[own], None if blank is None else ~blank[0, model])
+            return
+        values = X[rows] if self._taken is None else X.take(rows, 0, self._taken[: len(rows)], "clip")
+        inputs = self._input_block[: len(rows), :, :, 1:]
+        scale_into(inputs, values, self._task.stack.input_scaling)
+        if blank is not None:
+            inputs[blank] = 0

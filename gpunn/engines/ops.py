@@ -1,0 +1,181 @@
+"""The op protocol, and the buffers that the ops of a step work on.
+
+Shape letters, in Python and CUDA alike: M models, B rows of a batch, S steps of an epoch,
+K outputs, P parameters of one model. A layer's values are (M, units, B): a column is one row of data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Protocol, cast
+
+import numpy as np
+
+from gpunn.layers.architecture import Architecture, Array, Layout
+
+
+class Ops(Protocol):
+    """Each method records its work and returns the buffer that a replay will fill.
+
+    Layers are numbered from 1. An op may overwrite an argument that no later op of backprop reads.
+    """
+
+    theta: list[Array]  # Θ⁽¹⁾ … Θ⁽ᴸ⁾, each (M, units, 1 + inputs)
+    gradient: list[Array]  # shaped as theta: sums over the batch, which `update` turns into means
+    inputs: Array  # [1; x]
+
+    def gather(self) -> None:
+        """Fill the inputs, the targets and the rows' weights with this step's batch."""
+
+    def product(self, a: Array, b: Array, out: Array = None) -> Array:
+        """a @ b for each model."""
+
+    def activate(self, layer: int, u: Array) -> Array:
+        """[1; a(u)], after dropout."""
+
+    def loss(self, u: Array) -> Array:
+        """Add the batch's loss to the epoch's sum, and return δ⁽ᴸ⁾ times each row's weight."""
+
+    def times_slope(self, layer: int, error: Array, u: Array, h: Array) -> Array:
+        """error ⊙ a′(u), through the dropout mask that `activate` used."""
+
+    def update(self) -> None:
+        """Move every parameter of each model that has a batch at this step."""
+
+
+class Plan(IntEnum):
+    """The columns of an epoch's plan, (S, M, columns): all that changes from one step to the next."""
+
+    INVERSE_BATCH_WEIGHT = 0  # 1 / the batch's weight; 0 makes the model skip this step
+    LOSS_WEIGHT = 1  # the batch's rows / its weight: what its loss counts for in the epoch's
+    RATE = 2  # the learning rate
+    STEP_SIZE = 3  # the learning rate with Adam's bias correction
+    KEY = 4  # the 32-bit dropout key
+
+
+class Setting(IntEnum):
+    """The columns of a stack's settings, (M, columns): what a model keeps for a whole fit."""
+
+    PENALTY = 0
+    WEIGHT_DECAY = 1
+    MAX_NORM = 2  # infinite for none
+    MOMENTUM = 3  # SGD's momentum, or Adam's β₁
+    NESTEROV = 4
+    BETA_2 = 5
+    EPSILON = 6
+
+
+class Total(IntEnum):
+    """The columns of an epoch's totals, (M, columns). Each batch counts with its `Plan.LOSS_WEIGHT`."""
+
+    LOSS = 0
+    SQUARES = 1  # of the weights before each update; need only be summed where there is a penalty
+    SCORE = 2
+
+
+@dataclass
+class Stack:
+    """M models of one architecture. `parameters` and `moments` are on the device, all else on the host."""
+
+    architecture: Architecture
+    layout: Layout
+    parameters: Array  # (M, P)
+    precision: str = "float32"  # of the products' operands
+    optimizer: str | None = None
+    moments: Array = None  # (moments, M, P)
+    settings: Array = None
+    dropout: Array = None  # (M, L − 1) rates
+    input_scaling: Array = None  # (M, 2, inputs): the gather gives (x − [0]) · [1]
+    target_scaling: Array = None  # (M, 2, K), likewise
+    first_row: int = 0  # where this process's rows start in a batch that several share
+    all_reduce: Callable[[Array], None] | None = None  # sums a buffer over the processes, in place
+
+    @property
+    def models(self) -> int:
+        return len(self.parameters)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return cast("np.dtype[Any]", self.parameters.dtype)
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.settings[:, Setting.PENALTY].any())
+
+    @property
+    def clipped(self) -> bool:
+        return bool(np.isfinite(self.settings[:, Setting.MAX_NORM]).any())
+
+    def drops(self, layer: int) -> bool:
+        return self.dropout is not None and bool(self.dropout[:, layer - 1].any())
+
+
+@dataclass(eq=False)
+class Dataset:
+    X: Any  # dense in any dtype and order, or CSR with sorted indices; on the host or a device
+    targets: Array  # int32 labels (rows,), or numbers (rows, K)
+
+
+class Walk(IntEnum):
+    """The columns of `Order.walks`, (M, columns)."""
+
+    ROWS = 0  # which line of `rows`
+    SHUFFLE = 1  # which line of `shuffles`
+    COUNT = 2  # how many rows the model takes this epoch
+    STRIDE = 3
+    SHIFT = 4
+
+
+@dataclass
+class Order:
+    """A model's p-th row is rows[shuffle[(stride · p + shift) mod count]]; models share lines of both."""
+
+    rows: Array
+    shuffles: Array
+    walks: Array
+    steps: int
+    batch: int
+
+    def positions(self, model: int) -> Array:
+        """Where in its line of `rows` each of a model's rows stands, in this epoch's order."""
+        _, line, count, stride, shift = self.walks[model].tolist()
+        if not count or (stride, shift) == (1, 0):
+            return self.shuffles[line, :count]
+        places = np.arange(shift, shift + stride * count, stride)
+        places -= places // count * count  # NumPy vectorises this division, but not %
+        return self.shuffles[line].take(places)
+
+    def spread(self, values: Callable[[int], Array], padding: Any) -> Array:
+        """Each model's `values`, which stand as its rows do, cut into this epoch's batches: (S, M, B)."""
+        result = np.full((len(self.walks), self.steps * self.batch), padding)
+        for model, line in enumerate(result):
+            positions = self.positions(model)
+            line[: len(positions)] = values(model).take(positions)
+        return np.ascontiguousarray(result.reshape(-1, self.steps, self.batch).swapaxes(0, 1))
+
+    def resolve(self) -> Array:
+        """The row of the data at each place, −1 for padding."""
+        return self.spread(lambda model: self.rows[self.walks[model, Walk.ROWS]], np.int32(-1))
+
+
+@dataclass
+class Epoch:
+    order: Order
+    plan: Array
+    weights: Array = None  # (S, M, B), where any model weighs its rows
+
+
+@dataclass
+class Task:
+    """What an engine is built for."""
+
+    stack: Stack
+    data: Dataset
+    batch: int
+    steps: int
+    weighted: bool
+    order_lines: tuple[int, int, int]  # the lines of `Order.rows` and of `Order.shuffles`, and their length
+    window_bytes: int = 0  # where the data stays on the host: the device memory that it streams through
+    total_steps: int = 0  # of the whole fit, at most

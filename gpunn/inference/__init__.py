@@ -1,0 +1,1 @@
+"""Running a network outside training: predicting, and looking inside it."""

@@ -1,0 +1,1 @@
+"""Models leaving and entering gpunn: model files, ONNX, scikit-learn and PyTorch."""
