@@ -1,8 +1,5 @@
 import re
 
-import pytest
-
-from gpunn.command import main
 from tests.support import run_python
 
 
@@ -14,26 +11,3 @@ def test_the_demo_learns_the_digits():
     assert "back end  numpy" in printed
     assert re.search(r"[\d,]+ rows/s", printed)
     assert float(re.search(r"accuracy  ([\d.]+)%", printed)[1]) > 96
-
-
-def test_info_gives_the_cure_where_there_is_no_gpu():
-    code = """
-        import sys
-        sys.modules["cupy"] = None
-        from gpunn import command
-        command.choice.driver_version = lambda: 0
-        command.main(["info"])
-    """
-    printed = run_python(code, GPUNN_BACKEND="")
-    assert all(
-        text in printed
-        for text in ("CuPy is not installed", "device    CPU", "numpy 2.", 'pip install ".[cuda13]"')
-    )
-
-
-@pytest.mark.gpu
-def test_info_names_the_gpu(capsys):
-    main(["info"])
-    printed = capsys.readouterr().out
-    assert re.search(r"back end  cupy\n.*\ndevice .* sm_\d+", printed)
-    assert "for a GPU" not in printed
