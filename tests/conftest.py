@@ -16,6 +16,8 @@ settings.load_profile("gpunn")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and gpu_missing():
+        if SIMULATED:
+            pytest.fail(gpu_missing())
         pytest.skip(gpu_missing())
 
 
