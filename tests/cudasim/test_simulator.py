@@ -1,7 +1,4 @@
-"""The simulator's own tests: right programs give right answers, and planted faults are caught.
-
-./run python -m pytest -p no:cacheprovider selftest.py
-"""
+"""The simulator's own tests: right programs give right answers, and planted faults are caught."""
 
 import ctypes
 import os
@@ -15,6 +12,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.gpu
 rng = np.random.default_rng(0)
 needs_ampere = pytest.mark.skipif(int(cp.cuda.Device().compute_capability) < 80, reason="needs sm_80")
 
@@ -59,11 +57,14 @@ def test_async_copy_ldmatrix_and_mma_multiply_tiles():
         __pipeline_commit(); __pipeline_wait_prior(0); __syncwarp();
         unsigned A[4], B[2]; float d[4] = {};
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-            : "=r"(A[0]), "=r"(A[1]), "=r"(A[2]), "=r"(A[3]) : "r"((unsigned)__cvta_generic_to_shared(&sa[t % 16][t / 16 * 8])));
+            : "=r"(A[0]), "=r"(A[1]), "=r"(A[2]), "=r"(A[3])
+            : "r"((unsigned)__cvta_generic_to_shared(&sa[t % 16][t / 16 * 8])));
         asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
             : "=r"(B[0]), "=r"(B[1]) : "r"((unsigned)__cvta_generic_to_shared(sb[t % 16])));
-        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(A[0]), "r"(A[1]), "r"(A[2]), "r"(A[3]), "r"(B[0]), "r"(B[1]));
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+            "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+            : "r"(A[0]), "r"(A[1]), "r"(A[2]), "r"(A[3]), "r"(B[0]), "r"(B[1]));
         for (int i = 0; i < 4; i++) c[(t / 4 + i / 2 * 8) * 8 + t % 4 * 2 + i % 2] = d[i];""",
         "#include <cuda_bf16.h>\n#include <cuda_pipeline.h>",
     )
@@ -80,9 +81,11 @@ def test_tf32_mma_multiplies_tiles():
         "const unsigned* a, const unsigned* b, float* c",
         r"""
         int g = threadIdx.x / 4, t = threadIdx.x % 4; float d[4] = {};
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+            "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
             : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-            : "r"(a[g*8+t]), "r"(a[(g+8)*8+t]), "r"(a[g*8+t+4]), "r"(a[(g+8)*8+t+4]), "r"(b[t*8+g]), "r"(b[(t+4)*8+g]));
+            : "r"(a[g*8+t]), "r"(a[(g+8)*8+t]), "r"(a[g*8+t+4]), "r"(a[(g+8)*8+t+4]),
+              "r"(b[t*8+g]), "r"(b[(t+4)*8+g]));
         for (int i = 0; i < 4; i++) c[(g + i / 2 * 8) * 8 + 2 * t + i % 2] = d[i];""",
     )
     a, b, c = rng.integers(-4, 5, (16, 8)), rng.integers(-4, 5, (8, 8)), cp.empty((16, 8), "f")
@@ -115,23 +118,27 @@ def test_grid_sync_orders_blocks():
         ("x[t] = __popc(__match_any_sync(~0u, t % 4)) + (clock64() < 0);", lambda t: 8),
         ("x[t] = __mul24(t, -3) + __sad(t, 5, 0) + __dp4a(t, 2, 1);", lambda t: abs(t - 5) - t + 1),
         (
-            "__shared__ int any; if (!t) any = 0; __syncthreads(); if (t % 3) any = 1; __syncthreads(); x[t] = any;",
+            "__shared__ int any; if (!t) any = 0; __syncthreads();"
+            "if (t % 3) any = 1; __syncthreads(); x[t] = any;",
             lambda t: 1,
         ),
         (
-            "__shared__ int n; if (!t) n = 0; __syncthreads(); for (int old = n, seen; (seen = atomicCAS(&n, old, old + 1)) != old;) old = seen;"
+            "__shared__ int n; if (!t) n = 0; __syncthreads();"
+            "for (int old = n, seen; (seen = atomicCAS(&n, old, old + 1)) != old;) old = seen;"
             "__syncthreads(); x[t] = n;",
             lambda t: 128,
         ),
         (
-            "__shared__ cg::block_tile_memory<128> m; auto tile = cg::tiled_partition<64>(cg::this_thread_block(m));"
+            "__shared__ cg::block_tile_memory<128> m;"
+            "auto tile = cg::tiled_partition<64>(cg::this_thread_block(m));"
             "x[t] = cg::reduce(tile, t, cg::greater<int>());",
             lambda t: t | 63,
         ),
     ],
 )
 def test_intrinsics(body, expected):
-    head = "#include <cooperative_groups.h>\n#include <cooperative_groups/reduce.h>\nnamespace cg = cooperative_groups;"
+    head = "#include <cooperative_groups.h>\n#include <cooperative_groups/reduce.h>\n"
+    head += "namespace cg = cooperative_groups;"
     kernel("int* x", f"int t = threadIdx.x; {body}", head * ("cg::" in body))(
         (1,), (128,), (x := cp.empty(128, "i"),)
     )
@@ -140,7 +147,8 @@ def test_intrinsics(body, expected):
 
 def test_the_host_sets_a_constant_array():
     module = cp.RawModule(
-        code='__constant__ int c[4]; extern "C" __global__ void k(int* x) { x[threadIdx.x] = c[threadIdx.x]; }'
+        code="__constant__ int c[4]; "
+        'extern "C" __global__ void k(int* x) { x[threadIdx.x] = c[threadIdx.x]; }'
     )
     cp.ndarray(4, "i", module.get_global("c")).set(np.arange(4, dtype="i"))
     module.get_function("k")((1,), (4,), (x := cp.empty(4, "i"),))
@@ -175,7 +183,8 @@ def test_a_sparse_matrix_gives_its_rows():
         ("out-of-bounds write", "x[threadIdx.x + 1] = 1;"),
         (
             "misaligned read",
-            "x[0] = ((float4*)(x + 1))->w + ((float4*)(x + 1))->x + ((float4*)(x + 1))->y + ((float4*)(x + 1))->z;",
+            "x[0] = ((float4*)(x + 1))->w + ((float4*)(x + 1))->x"
+            " + ((float4*)(x + 1))->y + ((float4*)(x + 1))->z;",
         ),
         ("not device memory", "((float*)(size_t)(blockDim.x * 64))[threadIdx.x] = 1;"),
         (
@@ -402,5 +411,6 @@ def test_nccl_sums_across_processes_inside_a_graph():
     ],
 )
 def test_only_the_runtime_s_version_call_spoils_a_fork(question, status):
-    code = f"import ctypes, os, cupy\n{question}\nif os.fork(): os._exit(os.waitstatus_to_exitcode(os.wait()[1]))\ncupy.zeros(1)"
+    code = f"import ctypes, os, cupy\n{question}\n"
+    code += "if os.fork(): os._exit(os.waitstatus_to_exitcode(os.wait()[1]))\ncupy.zeros(1)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == status

@@ -154,7 +154,7 @@ class Module:
             return match.end()
         lines.append("u8 carry = 0;")
         frame = ""
-        for statement, end in _statements(text, match.end()):
+        for statement, end in _statements(text, match.end()):  # noqa: B007 (`end` is returned below)
             if statement in ("{", "}"):
                 lines.append(statement)
             elif statement.endswith(":"):
