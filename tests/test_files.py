@@ -173,14 +173,93 @@ def test_a_foreign_file_says_so(content, path):
         gpunn.load(path)
 
 
-def test_a_newer_file_or_pickle_says_so(path, monkeypatch):
+def test_a_newer_file_or_pickle_says_so(path):
     model = fitted("Network")
-    monkeypatch.setattr(files, "FORMAT_VERSION", 2)
-    monkeypatch.setattr(gpunn.network, "FORMAT_VERSION", 2)
-    model.save(path)
-    for load in (lambda: gpunn.load(path), lambda: pickle.loads(pickle.dumps(model))):
-        with pytest.raises(ValueError, match=r"newer gpunn, in format version 2.*Upgrade"):
-            load()
+    files.write(path, model._encode(True) | {"format_version": 99})
+    with pytest.raises(ValueError, match=r"newer gpunn, in format version 99.*Upgrade"):
+        gpunn.load(path)
+    with pytest.raises(ValueError, match=r"newer gpunn, in format version 99.*Upgrade"):
+        Network.__new__(Network).__setstate__(model.__getstate__() | {"version": 99})
+
+
+def version_of(path):
+    with safetensors.safe_open(path, "numpy") as file:
+        return file.metadata()["version"]
+
+
+def test_a_file_has_the_lowest_version_that_its_parts_need(path):
+    files.write(path, {"members": [{"state": {}}, {"state": {"format_version": 2}}]})
+    assert version_of(path) == "2"
+    labels = np.array(["format_version", "b", "c"])[LABELS]
+    MLPClassifier(**BASE, class_weight={"format_version": 5}, device="cpu").fit(X, labels).save(path)
+    assert version_of(path) == "1"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_same_model_gives_the_same_bytes(kind, path):
+    model, contents = fitted(kind), set()
+    for _ in range(5):
+        model.save(path)
+        contents.add(path.read_bytes())
+        model = gpunn.load(path)
+    assert len(contents) == 1
+    assert version_of(path) == "1"
+
+
+def test_a_header_that_could_not_be_read_is_not_written(path):
+    fitted("Network").save(path)
+    before, model = path.read_bytes(), {"labels": "é" * 15_000_000}  # 7 bytes each, escaped twice
+    for action in (files.check_storable, lambda model: files.write(path, model)):
+        with pytest.raises(ValueError, match=r"take 105,000,\d+ bytes.*holds 100,000,000.*pickle"):
+            action(model)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.skipif(os.name != "posix", reason="makes a named pipe")
+def test_a_pipe_is_written_to_and_stays_a_pipe(path):
+    model, pipe = fitted("Network"), path.with_name("pipe")
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        model.save(pipe, optimizer=False)
+        model.save(path, optimizer=False)
+        assert reader.read() == path.read_bytes()
+    assert pipe.is_fifo()
+    with pytest.raises(ValueError, match="is a pipe or a device"):
+        gpunn.load(pipe)
+    with pytest.raises(ValueError, match="cannot be written: it is a pipe or a device"):
+        model.fit(X, LABELS, 1, checkpoint=pipe)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows limits the whole path")
+def test_any_legal_name_will_do(tmp_path):
+    model, longest = fitted("Network"), tmp_path / ("模" * 85)
+    model.save(longest)
+    assert_close(outputs(gpunn.load(longest)), outputs(model), 0)
+    with pytest.raises(ValueError, match="cannot be written: file name too long"):
+        model.fit(X, LABELS, 1, checkpoint=tmp_path / ("m" * 256))
+    assert list(tmp_path.iterdir()) == [longest]
+
+
+@pytest.mark.parametrize("refusals", [3, 99])
+def test_a_file_that_another_process_holds_open_is_waited_for(refusals, path, monkeypatch):
+    path.write_bytes(b"old")
+    model, pauses, replace = fitted("Network"), [], os.replace
+
+    def as_on_windows(draft, target):
+        if len(pauses) < refusals:
+            raise PermissionError(13, "Access is denied", os.fspath(draft))
+        replace(draft, target)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    monkeypatch.setattr("time.sleep", pauses.append)
+    if refusals == 3:
+        model.save(path)
+        assert_close(outputs(gpunn.load(path)), outputs(model), 0)
+    else:
+        with pytest.raises(PermissionError, match=path.name):
+            model.save(path)
+        assert path.read_bytes() == b"old"
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_claimed_sizes_are_checked_before_allocating(path):

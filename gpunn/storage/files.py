@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import math
 import os
-import secrets
-import shutil
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from gpunn.state import FORMAT_VERSION, check_version
-
-PathLike: TypeAlias = str | os.PathLike[str]
+from gpunn.state import check_version
+from gpunn.storage.writing import PathLike as PathLike
+from gpunn.storage.writing import check_writable as check_writable
+from gpunn.storage.writing import is_stream, write_atomically
 
 _FORMAT = "gpunn"
 _MARK = b'"format":"gpunn"'
@@ -91,44 +88,50 @@ def _checksum(text: str, tensors: dict[str, Any]) -> str:
     return digest.hexdigest()
 
 
-def write_atomically(path: PathLike, content: bytes) -> None:
-    """The file is the old one or the new one, whole, whenever the process dies."""
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
-    try:
-        with open(draft, "xb") as file:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(target, draft)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)
+def version_needed(value: Any) -> int:
+    """1, unless a part of the encoded model, at any depth, asks for more by the key "format_version"."""
+    if isinstance(value, list | tuple):
+        return max(map(version_needed, value), default=1)
+    if not isinstance(value, dict):
+        return 1
+    # A "mapping" is the user's own, such as class_weight, and may have any keys.
+    parts = [part for key, part in value.items() if key != "mapping"]
+    return max(int(value.get("format_version", 1)), version_needed(parts))
 
 
-def check_writable(name: str, path: Any) -> None:
-    """So that a wrong path is told before a long fit, not at its first checkpoint."""
-    if not isinstance(path, str | os.PathLike):
-        raise ValueError(f"{name}={path!r} is not a path. Give a file's name.")
-    target = Path(os.path.realpath(path))
-    if target.is_dir() or not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+def _as_json(model: dict[str, Any], tensors: dict[str, Any]) -> str:
+    return json.dumps(_pack(model, "model", tensors), allow_nan=False, separators=(",", ":"))
+
+
+def _header(entries: dict[str, Any]) -> bytes:
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)  # so that the tensors are aligned
+    if len(header) > _LONGEST_HEADER:
         raise ValueError(
-            f"{name}={os.fspath(path)!r} cannot be written. Name a file in an existing, writable folder."
+            f"The model's labels, names and curves take {len(header):,} bytes as text, and a model file "
+            f"holds {_LONGEST_HEADER:,}. Shorten the labels, or pickle the model."
         )
+    return header
 
 
 def check_storable(model: dict[str, Any]) -> None:
-    _pack(model, "model", {})
+    _header({"model": _as_json(model, {})})
 
 
 def write(path: PathLike, model: dict[str, Any]) -> None:
     tensors: dict[str, Any] = {}
-    text = json.dumps(_pack(model, "model", tensors), allow_nan=False, separators=(",", ":"))
-    metadata = {"format": _FORMAT, "version": str(FORMAT_VERSION), "model": text}
-    write_atomically(path, safetensors.numpy.save(tensors, metadata | {"sha256": _checksum(text, tensors)}))
+    text = _as_json(model, tensors)
+    metadata = {
+        "format": _FORMAT,
+        "version": str(version_needed(model)),
+        "model": text,
+        "sha256": _checksum(text, tensors),
+    }
+    # safetensors would write the metadata in a random order, so it is put into the header here.
+    content = memoryview(safetensors.numpy.save(tensors))
+    data_start = 8 + int.from_bytes(content[:8], "little")
+    header = _header({"__metadata__": metadata, **json.loads(bytes(content[8:data_start]))})
+    write_atomically(path, len(header).to_bytes(8, "little"), header, content[data_start:])
 
 
 def _diagnosis(path: PathLike) -> str:
@@ -157,6 +160,8 @@ def _diagnosis(path: PathLike) -> str:
 def read(path: PathLike) -> dict[str, Any]:
     """safetensors checks every size in the header against the file before anything is allocated."""
     name = repr(os.fspath(path))
+    if is_stream(path):
+        raise ValueError(f"{name} is a pipe or a device. Copy the model into a file, and load that.")
     with open(path, "rb"):  # for the usual errors of a missing file or a folder
         pass
     try:

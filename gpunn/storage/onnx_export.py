@@ -12,7 +12,7 @@ from gpunn.formulas.activations import LEAK
 from gpunn.formulas.losses import LOSSES
 from gpunn.layers.architecture import Array
 from gpunn.state import State
-from gpunn.storage import files
+from gpunn.storage.writing import PathLike, write_atomically
 
 try:
     from onnx import TensorProto, checker, helper, numpy_helper
@@ -105,9 +105,7 @@ def _classifier_outputs(g: _Graph, y: str, classes: Array, state: State) -> list
     return [label, helper.make_tensor_value_info("probabilities", g.type, ["rows", max(2, outputs)])]
 
 
-def export(
-    path: files.PathLike, states: Sequence[State], classes: Array = None, squeezes: bool = False
-) -> None:
+def export(path: PathLike, states: Sequence[State], classes: Array = None, squeezes: bool = False) -> None:
     """With `squeezes`, a single output is (rows,), as the estimators give it."""
     sizes, g = states[0].architecture.sizes, _Graph(states[0].parameters.dtype)
     if (size := sum(state.parameters.nbytes for state in states)) > _MOST_BYTES:
@@ -130,4 +128,4 @@ def export(
         graph, producer_name="gpunn", ir_version=_IR_VERSION, opset_imports=[helper.make_opsetid("", _OPSET)]
     )
     checker.check_model(model)
-    files.write_atomically(path, model.SerializeToString())
+    write_atomically(path, model.SerializeToString())
