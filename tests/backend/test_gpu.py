@@ -83,20 +83,13 @@ def test_bad_device_data_and_a_missing_device_are_named(cupy):
         classifier(device="cuda:99").fit(X, LABELS)
 
 
-@pytest.mark.parametrize("broken", ["binding", "capture"])
-def test_auto_warns_and_trains_eagerly_where_a_graph_fails(cupy, broken, monkeypatch):
+def test_auto_warns_and_trains_with_cupys_product_where_ours_cannot_be_bound(cupy, monkeypatch):
     from gpunn.engines.cuda import cublas
-    from gpunn.engines.cuda import ops as cupy_ops
 
-    def fail():
+    def fail(*arguments):
         raise OSError("no such library")
 
-    if broken == "binding":
-        monkeypatch.setattr(cublas, "library", fail)
-    else:  # CuPy's own product, which refuses to be captured
-        monkeypatch.setattr(
-            cupy_ops.Products, "record", lambda _, a, b, out: lambda: cupy.matmul(a[0], b[0], out=out[0])
-        )
+    monkeypatch.setattr(cublas.Products, "__init__", fail)
     data = sparse.csr_array(X)  # which `fused` does not take
     with pytest.warns(RuntimeWarning, match="engine='graph' could not start.*'eager'"):
         model = classifier(engine="auto", device="cuda").fit(data, LABELS)
@@ -107,18 +100,22 @@ def test_auto_warns_and_trains_eagerly_where_a_graph_fails(cupy, broken, monkeyp
 @pytest.mark.parametrize(("precision", "tolerance"), [("tf32", 2e-3), ("bfloat16", 2e-2)])
 @pytest.mark.parametrize("engine", ["eager", "graph"])
 def test_low_precision_gives_nearly_the_same_loss_and_gradient(cupy, precision, tolerance, engine):
+    """The products are large enough that cuBLAS gives them to the tensor cores."""
+    if int(cupy.cuda.Device().compute_capability) < 80:
+        pytest.skip("this GPU has neither format, so it trains in float32")
+    inputs, labels = problem(128, 64, 40, "cross_entropy")
+
     def run(precision):
-        net = Network([5, 17, 40], "tanh", random_state=0, device="cuda", engine=engine, precision=precision)
+        net = Network([64, 65, 40], "tanh", random_state=0, device="cuda", engine=engine, precision=precision)
         before = np.concatenate([matrix.ravel() for matrix in net.theta])
-        losses = net.fit(X, LABELS, 3, 40, SGD(0.1)).loss
+        losses = net.fit(inputs, labels, 2, 128, SGD(1.0)).loss
         assert net.theta[0].dtype == np.float32
         return np.array(losses), np.concatenate([matrix.ravel() for matrix in net.theta]) - before
 
     (losses, steps), (exact_losses, exact_steps) = run(precision), run("float32")
     assert_close(losses, exact_losses, tolerance)
     error = np.linalg.norm(steps - exact_steps) / np.linalg.norm(exact_steps)
-    assert error < tolerance
-    assert error > 0 or int(cupy.cuda.Device().compute_capability) < 80 or not SIMULATED
+    assert tolerance / 50 < error < tolerance  # float32's rounding alone would stay far below
 
 
 @needs_data

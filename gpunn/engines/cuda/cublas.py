@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import sys
-import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from ctypes import c_int, c_longlong, c_size_t, c_void_p
 from functools import cache
@@ -23,13 +23,13 @@ _MATRIX = [c_void_p, c_int, c_int]  # address, type, leading dimension
 _STRIDED = [*_MATRIX, c_longlong]  # and the elements from one model to the next
 _SIGNATURES: dict[str, list[Any]] = {
     "cublasCreate_v2": [c_void_p],
-    "cublasDestroy_v2": [c_void_p],
     "cublasSetStream_v2": [c_void_p, c_void_p],
     "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
     "cublasGemmEx": [*_SIZES, c_void_p, *_MATRIX * 2, c_void_p, *_MATRIX, c_int, c_int],
     "cublasGemmStridedBatchedEx": [*_SIZES, c_void_p, *_STRIDED * 2, c_void_p, *_STRIDED, *[c_int] * 3],
 }
-_per_thread = threading.local()
+# By device. No handle is ever destroyed: that waits for the whole device, which breaks any thread's capture.
+_idle_handles: defaultdict[int, list[c_void_p]] = defaultdict(list)
 
 
 def _check(status: Any, function: Any, arguments: Any) -> Any:
@@ -48,14 +48,16 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
-class _Handle:
-    """One for each thread and device, as creating one is slow and destroying one synchronises."""
-
-    def __init__(self) -> None:
-        self.pointer = c_void_p()
-        self.bound: tuple[int, object] | None = None
-        library().cublasCreate_v2(ctypes.byref(self.pointer))
-        weakref.finalize(self, library().cublasDestroy_v2, self.pointer).atexit = False
+def _borrow_handle(borrower: object, device: int) -> c_void_p:
+    """A handle that nothing else uses until `borrower` is gone."""
+    idle = _idle_handles[device]
+    try:
+        handle = idle.pop()
+    except IndexError:
+        handle = c_void_p()
+        library().cublasCreate_v2(ctypes.byref(handle))
+    weakref.finalize(borrower, idle.append, handle)
+    return handle
 
 
 def _operand(matrix: Array) -> tuple[bool, list[int]]:
@@ -70,10 +72,7 @@ class Products:
 
     def __init__(self, precision: str) -> None:
         device = cupy.cuda.Device()
-        handles = vars(_per_thread)
-        if str(device.id) not in handles:
-            handles[str(device.id)] = _Handle()
-        self._handle = handles[str(device.id)]
+        self._handle = _borrow_handle(self, device.id)
         self._compute = _COMPUTE[precision]
         scalar = ctypes.c_double if precision == "float64" else ctypes.c_float
         self._one, self._zero = ctypes.pointer(scalar(1)), ctypes.pointer(scalar(0))
@@ -81,21 +80,21 @@ class Products:
         advised = (32 if int(device.compute_capability) >= 90 else 4) << 20
         memory = cupy.get_default_memory_pool().get_limit() or device.mem_info[1]
         self._workspace = cupy.empty(min(advised, memory // 64), cupy.uint8)
-        self._identity = object()
+        self._stream: int | None = None
 
     def _bind(self) -> None:
-        stream, handle = cupy.cuda.get_current_stream().ptr, self._handle
-        if handle.bound != (stream, self._identity):
-            library().cublasSetStream_v2(handle.pointer, stream)  # this discards the workspace
-            library().cublasSetWorkspace_v2(handle.pointer, self._workspace.data.ptr, self._workspace.size)
-            handle.bound = stream, self._identity
+        stream = cupy.cuda.get_current_stream().ptr
+        if stream != self._stream:
+            library().cublasSetStream_v2(self._handle, stream)  # this discards the workspace
+            library().cublasSetWorkspace_v2(self._handle, self._workspace.data.ptr, self._workspace.size)
+            self._stream = stream
 
     def record(self, a: Array, b: Array, out: Array) -> Callable[[], None]:
         """out = a @ b for each model, where `out` is stored row by row."""
         (turn_a, stored_a), (turn_b, stored_b) = _operand(a), _operand(b)
         models, rows, columns = out.shape
         # cuBLAS is column-major, so it is asked for outᵀ = bᵀ aᵀ.
-        arguments = [self._handle.pointer, turn_b, turn_a, columns, rows, a.shape[2], self._one]
+        arguments = [self._handle, turn_b, turn_a, columns, rows, a.shape[2], self._one]
         arguments += [*stored_b, *stored_a, self._zero, *_operand(out)[1]]
         arguments += [*[models] * (models > 1), self._compute, _DEFAULT_ALGORITHM]
         function = library().cublasGemmEx if models == 1 else library().cublasGemmStridedBatchedEx

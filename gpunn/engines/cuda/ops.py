@@ -31,14 +31,13 @@ def _operand_type(stack: Stack) -> Any:
 
 
 def products_if_needed(stack: Stack) -> Products | None:
-    """CuPy's own product serves one model in float32 or float64; the rest go through our binding."""
-    if stack.models == 1 and stack.precision == stack.dtype.name:
-        return None
+    """Our binding where it loads: CuPy's own handle is destroyed with its thread, which breaks captures."""
     try:
         return Products(stack.precision)
     except (OSError, AttributeError, RuntimeError) as error:
-        message = f"cuBLAS could not be bound ({error}), so products run in {stack.dtype}, a model at a time."
-        warn(message, RuntimeWarning)
+        if stack.models > 1 or stack.precision != stack.dtype.name:
+            slower = f"products run in {stack.dtype}, a model at a time"
+            warn(f"cuBLAS could not be bound ({error}), so {slower}.", RuntimeWarning)
         return None
 
 
