@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-import sys
-import threading
 import time
 from typing import Any
 
+from gpunn.errors import is_watched
+
 _QUIET_SECONDS = 0.25  # a fit that ends sooner would only flicker
 _REDRAW_SECONDS = 0.1
-
-
-def _is_watched() -> bool:
-    multiprocessing = sys.modules.get("multiprocessing")
-    if threading.current_thread() is not threading.main_thread():
-        return False
-    if multiprocessing and multiprocessing.parent_process():
-        return False  # the workers of a search would write over each other
-    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
 
 
 class ProgressBar:
     def __init__(self, total_rows: int, wanted: bool) -> None:
         self._bar: Any = None
         self._total, self._rows, self._started = total_rows, 0, time.perf_counter()
-        self._wanted = wanted and _is_watched()
+        self._wanted = wanted and is_watched()
         self._text = ""
 
     def advance(self, rows: int) -> None:
