@@ -14,32 +14,44 @@ import numpy as np
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import FitFailedWarning
 from sklearn.metrics import check_scoring
-from sklearn.model_selection import GridSearchCV, ParameterGrid, ParameterSampler, check_cv
-from sklearn.pipeline import Pipeline
-from sklearn.utils import indexable
+from sklearn.model_selection import GridSearchCV, check_cv
+from sklearn.utils import check_consistent_length, indexable
+from sklearn.utils.metadata_routing import process_routing
 from sklearn.utils.parallel import Parallel, delayed
 
 from gpunn import checks
-from gpunn.data.arrays import as_cupy, on_host, to_host
+from gpunn.data.arrays import to_host
 from gpunn.errors import warn
+from gpunn.estimators import search_metadata
+from gpunn.estimators.search_candidates import list_settings, unfitted_models
 from gpunn.estimators.search_folds import (
     Fold,
     Outcome,
+    ScoredData,
     earlier_steps,
     final_step,
     fit_and_score,
     prepare_fold,
-    takes_weights,
+    sliceable,
 )
+from gpunn.estimators.search_metadata import FitKeywords
 from gpunn.estimators.search_results import tabulate
-from gpunn.estimators.together import check_ours
 
 
 class MLPSearchCV(GridSearchCV):
     """Stands in for `GridSearchCV` over one of our estimators, or over a Pipeline that ends in one.
 
-    With `n_iter`, that many candidates are sampled from `param_grid`, whose values may then be
-    distributions, as in `RandomizedSearchCV`. `n_jobs` spreads the stacks through joblib.
+    estimator : one of our MLPs, or a Pipeline that ends in one
+    param_grid : dict, or a list of them
+        Each parameter's values. With `n_iter` they may be distributions. At most 100,000 candidates.
+    scoring, refit, cv, verbose, pre_dispatch, error_score, return_train_score
+        As in `GridSearchCV`.
+    n_jobs : int or None
+        Spreads the stacks through joblib. Leave it unset on one machine.
+    n_iter : int or None
+        Sample this many candidates, as `RandomizedSearchCV` does.
+    random_state : int, RandomState or None
+        Seeds that sample.
     """
 
     def __init__(
@@ -64,46 +76,6 @@ class MLPSearchCV(GridSearchCV):
         self.n_iter = n_iter
         self.random_state = random_state
 
-    def _candidates(self) -> tuple[list[dict[str, Any]], list[Any]]:
-        """Every candidate's parameters and its unfitted model, all checked before any training."""
-        check_ours("estimator", final_step(self.estimator))
-        if self.error_score != "raise" and not isinstance(self.error_score, Real):
-            raise ValueError(f"error_score={self.error_score!r} is not allowed. Use a number or 'raise'.")
-        grids = [self.param_grid] if isinstance(self.param_grid, Mapping) else self.param_grid
-        if not grids or not any(grids):
-            raise ValueError(
-                f"param_grid={self.param_grid!r} is empty. Name at least one parameter and its values."
-            )
-        if self.n_iter is None:
-            if drawn := [name for grid in grids for name in grid if hasattr(grid[name], "rvs")]:
-                raise ValueError(
-                    f"param_grid gives {drawn[0]!r} a distribution. Pass n_iter to sample from it."
-                )
-            settings = list(ParameterGrid(self.param_grid))
-        else:
-            count = checks.whole_number("n_iter", self.n_iter)
-            settings = list(ParameterSampler(self.param_grid, count, random_state=self.random_state))
-        models = [clone(self.estimator).set_params(**clone(setting, safe=False)) for setting in settings]
-        for last in map(final_step, models):
-            check_ours("A candidate's last step", last)
-            if is_classifier(last) != is_classifier(self.estimator):
-                raise ValueError("param_grid mixes classifiers and regressors. Search each kind apart.")
-            last._settings()
-        return settings, models
-
-    def _weights(self, params: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
-        """The weights to train with and to score with, and what is left for a Pipeline's earlier steps."""
-        path, model = "", self.estimator
-        while isinstance(model, Pipeline):
-            path, model = f"{path}{model.steps[-1][0]}__", model[-1]
-        others = {name: value for name, value in params.items() if name != f"{path}sample_weight"}
-        for name in others:
-            if not path or name.startswith(path) or "__" not in name:
-                raise ValueError(
-                    f"MLPSearchCV.fit cannot pass on {name!r}. It takes groups and {path}sample_weight."
-                )
-        return params.get(f"{path}sample_weight"), params.get("sample_weight"), others
-
     def _scorers(self) -> Any:
         scoring = self.scoring
         if not isinstance(scoring, list | tuple | set | dict):
@@ -119,23 +91,26 @@ class MLPSearchCV(GridSearchCV):
             )
 
     def fit(self, X: Any, y: Any, *, groups: Any = None, **params: Any) -> Self:
-        """Score every candidate on every fold, then refit the best. `params` may hold sample weights."""
-        (settings, models), scorers = self._candidates(), self._scorers()
-        weights, score_weights, step_parameters = self._weights(params)
-        data = indexable(
-            *(v if v is None or on_host(v) else as_cupy(v) for v in (X, y, weights, score_weights))
+        """Score every candidate on every fold, then refit the best. `params` are weights and metadata."""
+        if self.error_score != "raise" and not isinstance(self.error_score, Real):
+            raise ValueError(f"error_score={self.error_score!r} is not allowed. Use a number or 'raise'.")
+        settings = list_settings(self.param_grid, self.n_iter, self.random_state)
+        models, scorers = unfitted_models(self.estimator, settings), self._scorers()
+        scoring = scorers if isinstance(scorers, dict) else {"score": scorers}
+        if groups is not None:
+            params["groups"] = groups
+        if search_metadata.routing_is_on():
+            process_routing(self, "fit", **params)  # refuses what nothing has requested
+        keywords = [search_metadata.for_candidate(model, earlier_steps(model), params) for model in models]
+        data = ScoredData(
+            *indexable(sliceable(X), sliceable(y)), search_metadata.for_scorers(scoring, params)
         )
-        cv = check_cv(self.cv, to_host(data[1]), classifier=is_classifier(self.estimator))
-        splits = list(cv.split(data[0], to_host(data[1]), groups))
-        if not splits:
-            raise ValueError(f"cv={self.cv!r} gives no split. Give a number of folds, or a splitter.")
+        check_consistent_length(data.X, keywords[0].weights)
+        splits = self._splits(data, params)
         if self.verbose:
             print(f"Fitting {len(models)} candidates on {len(splits)} folds")
-        scoring = scorers if isinstance(scorers, dict) else {"score": scorers}
-        if score_weights is not None and (plain := [n for n, s in scoring.items() if not takes_weights(s)]):
-            warn(f"The scorer for {plain} takes no sample_weight, so it is unweighted.")
         with Parallel(self.n_jobs, pre_dispatch=self.pre_dispatch) as parallel:
-            folds = self._prepare(parallel, models, tuple(data), splits, step_parameters)
+            folds = self._prepare(parallel, models, keywords, data, splits)
             outcomes = self._evaluate(parallel, models, folds, scoring)
         found = dict.fromkeys(
             name for row in outcomes for outcome in row for name in outcome.scores.get("test", ())
@@ -145,8 +120,8 @@ class MLPSearchCV(GridSearchCV):
         results = tabulate(settings, outcomes, list(metrics or ["score"]), self.error_score)
         best = self._best(results, metrics)
         if self.refit:
-            started = time.perf_counter()
-            self.best_estimator_ = clone(models[best["best_index_"]]).fit(X, y, **params)
+            started, index = time.perf_counter(), best["best_index_"]
+            self.best_estimator_ = clone(models[index]).fit(X, y, **keywords[index].whole)
             self.refit_time_ = time.perf_counter() - started
             self.__dict__.pop("feature_names_in_", None)
             if hasattr(self.best_estimator_, "feature_names_in_"):
@@ -160,22 +135,36 @@ class MLPSearchCV(GridSearchCV):
         """The best estimator's score, by `scoring`."""
         return super().score(to_host(X), to_host(y), **params)
 
+    def _splits(self, data: ScoredData, params: dict[str, Any]) -> list[Any]:
+        y = to_host(data.y)
+        cv = check_cv(self.cv, y, classifier=is_classifier(self.estimator))
+        keywords = search_metadata.for_splitter(cv, params)
+        splits = list(cv.split(data.X, y, keywords.pop("groups", None), **keywords))
+        if not splits:
+            raise ValueError(f"cv={self.cv!r} gives no split. Give a number of folds, or a splitter.")
+        return splits
+
     def _prepare(
-        self, parallel: Any, models: list[Any], data: Any, splits: list[Any], parameters: Any
+        self,
+        parallel: Any,
+        models: list[Any],
+        keywords: list[FitKeywords],
+        data: ScoredData,
+        splits: list[Any],
     ) -> list[list[Fold]]:
         """Each candidate's folds. Candidates with the same earlier steps share them, fitted once a fold."""
-        keys = [joblib.hash(earlier_steps(model)) for model in models]
-        steps = {key: earlier_steps(model) for key, model in zip(keys, models)}
+        keys = [(joblib.hash(earlier_steps(model)), id(own.weights)) for model, own in zip(models, keywords)]
+        distinct = {key: (earlier_steps(model), own) for key, model, own in zip(keys, models, keywords)}
         tasks = [
-            (own, data, split, parameters, self.return_train_score)
-            for own in steps.values()
+            (steps, own, data, split, self.return_train_score)
+            for steps, own in distinct.values()
             for split in splits
         ]
-        if any(steps.values()):
+        if any(steps for steps, _ in distinct.values()):
             prepared = iter(parallel(delayed(prepare_fold)(*task) for task in tasks))
         else:
             prepared = (prepare_fold(*task) for task in tasks)
-        folds = {key: [next(prepared) for _ in splits] for key in steps}
+        folds = {key: [next(prepared) for _ in splits] for key in distinct}
         return [folds[key] for key in keys]
 
     def _evaluate(

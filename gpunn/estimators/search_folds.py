@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import inspect
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing
 
-from gpunn.data.arrays import on_host, to_device_of, to_host
+from gpunn.data.arrays import as_cupy, on_host, to_device_of, to_host
 from gpunn.errors import warn
 from gpunn.estimators.base import warn_if_unconverged
 from gpunn.estimators.inputs import Problem
+from gpunn.estimators.search_metadata import FitKeywords, Keywords
 from gpunn.estimators.together import read_for, train_together
 from gpunn.training.job import Job
 from gpunn.training.ranks import ALONE
@@ -34,44 +34,68 @@ def earlier_steps(model: Any) -> list[tuple[str, Any]]:
     return [*model.steps[:-1], *((f"{name}.{inner}", step) for inner, step in earlier_steps(last))]
 
 
+def sliceable(values: Any) -> Any:
+    return values if values is None or on_host(values) else as_cupy(values)
+
+
 def take(values: Any, rows: Any) -> Any:
     if values is None:
         return None
-    return _safe_indexing(values, rows) if on_host(values) else values[to_device_of(rows, values)]
+    return _safe_indexing(values, rows) if on_host(values) else as_cupy(values)[to_device_of(rows, values)]
+
+
+def _length(values: Any) -> int | None:
+    if hasattr(values, "shape"):
+        return values.shape[0] if values.shape else None
+    return len(values) if isinstance(values, Sequence) and not isinstance(values, str) else None
+
+
+class ScoredData(NamedTuple):
+    X: Any
+    y: Any
+    keywords: dict[str, Keywords]  # by scorer
+
+    def share(self, keywords: Keywords, rows: Any) -> Keywords:
+        """What has a value for each row is cut down to `rows`; anything else is passed on whole."""
+        return {
+            name: take(value, rows) if _length(value) == _length(self.X) else value
+            for name, value in keywords.items()
+        }
+
+    def part(self, rows: Any) -> ScoredData:
+        keywords = {scorer: self.share(own, rows) for scorer, own in self.keywords.items()}
+        return ScoredData(take(self.X, rows), take(self.y, rows), keywords)
 
 
 @dataclass(eq=False)
 class Fold:
     steps: list[tuple[str, Any]]  # fitted on the training rows alone
     prepared: tuple[Any, Any, Any]  # X after those steps, y and the weights, to train on
-    scored: dict[str, tuple[Any, Any, Any]]  # "test", and perhaps "train": raw X, y and the scorer's weights
+    scored: dict[str, ScoredData]  # "test", and perhaps "train", before those steps
     seconds: float = 0.0
     error: Exception | None = None
 
 
 def prepare_fold(
     steps: list[tuple[str, Any]],
-    data: tuple[Any, Any, Any, Any],
+    keywords: FitKeywords,
+    data: ScoredData,
     split: tuple[Any, Any],
-    step_parameters: Mapping[str, Any],
     scores_training: bool,
 ) -> Fold:
-    """`data` is X, y, the weights to train with and those to score with."""
     started = time.perf_counter()
-    (X, y, weights, score_weights), test = ([take(values, rows) for values in data] for rows in split)
-    scored = {"test": (test[0], to_host(test[1]), to_host(test[3]))}
-    if scores_training:
-        scored["train"] = X, to_host(y), to_host(score_weights)
-    fold = Fold([], (X, y, weights), scored)
+    train, test = (data.part(rows) for rows in split)
+    weights = data.share({"weights": keywords.weights}, split[0])["weights"]
+    scored = {"test": test, "train": train} if scores_training else {"test": test}
+    fold = Fold([], (train.X, train.y, weights), scored)
     if steps:
         pipeline = clone(Pipeline(steps))
         try:
-            X = pipeline.fit_transform(
-                X, y, **{name: take(v, split[0]) for name, v in step_parameters.items()}
-            )
+            X = pipeline.fit_transform(train.X, train.y, **data.share(keywords.earlier_steps, split[0]))
         except Exception as error:  # it counts against the candidates that have these steps
             fold.error = error
-        fold.steps, fold.prepared = pipeline.steps, (X, y, weights)
+        else:
+            fold.steps, fold.prepared = pipeline.steps, (X, train.y, weights)
     fold.seconds = time.perf_counter() - started
     return fold
 
@@ -118,19 +142,12 @@ def fit_and_score(
     return outcomes
 
 
-def takes_weights(scorer: Any) -> bool:
-    """scikit-learn's scorers all have the keyword; only they know whether their metric does."""
-    asks = getattr(scorer, "_accept_sample_weight", None)
-    return bool(asks() if asks else "sample_weight" in inspect.signature(scorer).parameters)
-
-
-def _scores(model: Any, data: tuple[Any, Any, Any], scorers: Scorers, error_score: Any) -> dict[str, Any]:
-    X, y, weights = data
+def _scores(model: Any, data: ScoredData, scorers: Scorers, error_score: Any) -> dict[str, Any]:
     scores: dict[str, Any] = {}
     for name, scorer in scorers.items():
-        weighing = {"sample_weight": weights} if weights is not None and takes_weights(scorer) else {}
+        keywords = {key: to_host(value) for key, value in data.keywords[name].items()}
         try:  # scikit-learn's scorers take only host arrays
-            score = scorer(model, to_host(X), y, **weighing)
+            score = scorer(model, to_host(data.X), to_host(data.y), **keywords)
         except Exception as error:
             if error_score == "raise":
                 raise

@@ -5,12 +5,14 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from scipy import sparse, stats
 from sklearn import neural_network
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
-from sklearn.exceptions import FitFailedWarning
+from sklearn.exceptions import FitFailedWarning, UnsetMetadataPassedError
+from sklearn.metrics import get_scorer
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, RandomizedSearchCV, cross_val_score
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -176,6 +178,9 @@ def test_a_local_dask_cluster_gives_the_same_results():
             {"scoring": ["r2", "max_error"]},
             "max_error|refit=True must be one of",
         ),
+        (MLPRegressor(), {"alpha": range(1000), "tol": range(101)}, {}, "has 101,000 candidates.*n_iter"),
+        (MLPRegressor(), dict.fromkeys("abcdefg", range(1000)), {}, "at most 100,000"),
+        (MLPRegressor(), {"alpha": stats.uniform()}, {"n_iter": 10**9}, "n_iter=1000000000 asks"),
         (neural_network.MLPRegressor(), {"alpha": [1]}, {}, "estimator is a sklearn"),
         (
             Pipeline([("last", MLPRegressor())]),
@@ -210,3 +215,36 @@ def test_a_failure_costs_only_what_failed(case):
         if "test" in name:
             assert np.isnan(ours.cv_results_[name]).tolist() == np.isnan(scores).tolist()
             assert_close(np.nan_to_num(ours.cv_results_[name]), np.nan_to_num(scores))
+
+
+WEIGHTS, OTHER_WEIGHTS = 1.0 + np.arange(83) % 3, 1.0 + np.arange(83) % 7
+
+
+@pytest.mark.parametrize("case", ["plain", "alias", "unweighted", "pipeline", "metrics"])
+@sklearn.config_context(enable_metadata_routing=True)
+def test_metadata_goes_where_it_is_requested(case):
+    request = {"alias": "importance", "unweighted": False}.get(case, True)
+    model = MLPRegressor(**BASE).set_fit_request(sample_weight=request).set_score_request(sample_weight=True)
+    grid, options = {"alpha": [0, 1]}, {"cv": GroupKFold(3), "return_train_score": True}
+    fit = {"sample_weight": WEIGHTS, "groups": np.arange(83) % 5}
+    if case == "alias":
+        fit["importance"] = OTHER_WEIGHTS
+    elif case == "pipeline":
+        scale = StandardScaler().set_fit_request(sample_weight="importance")
+        model, grid = Pipeline([("scale", scale), ("mlp", model)]), {"mlp__alpha": [0, 1]}
+        fit["importance"] = OTHER_WEIGHTS
+    elif case == "metrics":
+        scoring = {str(on): get_scorer("r2").set_score_request(sample_weight=on) for on in (True, False)}
+        options |= {"scoring": scoring, "refit": "True"}
+    assert_same_search(*both(model, grid, (X, Y), fit, **options))
+
+
+@sklearn.config_context(enable_metadata_routing=True)
+def test_metadata_that_nothing_requested_is_refused_before_any_training(stacks):
+    search = MLPSearchCV(MLPRegressor(**BASE), {"alpha": [0, 1]})
+    with pytest.raises(UnsetMetadataPassedError, match="set_fit_request"):
+        search.fit(X, Y, sample_weight=WEIGHTS)
+    search.estimator.set_fit_request(X_val=True)
+    with pytest.raises(ValueError, match="cannot pass on 'X_val'"):
+        search.fit(X, Y, X_val=X)
+    assert stacks == []
