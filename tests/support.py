@@ -19,6 +19,7 @@ DATA = Path(os.environ.get("GPUNN_TEST_DATA", ROOT.parent / "shared" / "data"))
 SIMULATED = bool(os.environ.get("CUDASIM"))
 
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="set GPUNN_TEST_DATA to the folder of real tables")
+needs_simulator = pytest.mark.skipif(not SIMULATED, reason="only the simulator can be set to be that machine")
 needs_counters = pytest.mark.skipif(not SIMULATED, reason="only the simulated device counts work")
 
 

@@ -1,6 +1,8 @@
 import re
 
+import numpy as np
 import pytest
+import scipy
 
 from gpunn.command import main
 from tests.support import run_python
@@ -28,3 +30,12 @@ def test_info_names_the_gpu(capsys):
     printed = capsys.readouterr().out
     assert re.search(r"back end  cupy\n.*\ndevice .* sm_\d+", printed)
     assert "for a GPU" not in printed
+
+
+def test_info_reports_the_copy_that_imports_despite_leftover_records(tmp_path, monkeypatch, capsys):
+    (tmp_path / "scipy-0.1.dist-info").mkdir()  # with no METADATA, as a failed uninstall leaves
+    (tmp_path / "numpy-0.1.dist-info").mkdir()
+    (tmp_path / "numpy-0.1.dist-info" / "METADATA").write_text("Name: numpy\nVersion: 0.1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    main(["info"])
+    assert f"numpy {np.__version__}, scipy {scipy.__version__}," in capsys.readouterr().out

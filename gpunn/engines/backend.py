@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import re
@@ -9,13 +10,17 @@ import sys
 import threading
 from dataclasses import dataclass
 from functools import cache
+from importlib import metadata
 from typing import Any
 
 from gpunn import checks
 from gpunn.data.arrays import device_index, on_host
+from gpunn.engines import first_use, libraries
 from gpunn.engines.device import CPU, Device, Gpu
-from gpunn.errors import warn
+from gpunn.errors import DeviceMemoryError, warn
 
+_OLDEST_CUPY = 14
+_CUPY_PACKAGES = ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x")
 _FORKED = (
     "This process was forked from one that had already used CUDA, and CUDA cannot run in it. Start workers "
     "with multiprocessing's 'spawn' method or joblib's default back end, or pass device='cpu'."
@@ -30,6 +35,17 @@ class Backend:
     reason: str
 
 
+class NoGpuError(RuntimeError):
+    """Why gpunn cannot use a GPU, and what would let it."""
+
+    def __init__(self, reason: str, cure: str) -> None:
+        super().__init__(reason, cure)
+        self.reason, self.cure = reason, cure
+
+    def __str__(self) -> str:
+        return f"gpunn cannot use a GPU: {self.reason}. {self.cure}"
+
+
 def driver_version() -> int:
     """The CUDA version that the NVIDIA driver supports, as 13000 for 13.0, or 0. Initialises nothing."""
     try:  # CuPy's driverGetVersion calls cuInit, after which a forked child has no GPU
@@ -41,44 +57,73 @@ def driver_version() -> int:
     return version.value
 
 
-def _install_advice() -> str:
-    extra = "cuda12" if 0 < driver_version() < 13000 else "cuda13"
-    return f'run `pip install ".[{extra}]"` in gpunn\'s source folder'
+def _right_major(capability: int | None) -> int:
+    """The newest CUDA that the driver and the GPU both take."""
+    capability = capability or min(libraries.compute_capabilities(), default=first_use.OLDEST_FOR_CUDA_13)
+    return 12 if 0 < driver_version() < 13000 or capability < first_use.OLDEST_FOR_CUDA_13 else 13
 
 
-def cure() -> str:
-    """What would give this process a GPU."""
+def _install_advice(major: int) -> str:
+    """Two CuPy packages overwrite each other's files, so any that is there has to go first."""
+    command = f'pip install ".[cuda{major}]"'
+    if packages := [name for name in _CUPY_PACKAGES if any(metadata.distributions(name=name))]:
+        command = f"pip uninstall -y {' '.join(packages)} && {command}"
+    return f"run `{command}` in gpunn's source folder"
+
+
+def _cure(capability: int | None = None, nvrtc: int | None = None) -> str:
+    """What would give this process a GPU, given the GPU's compute capability and NVRTC's version if known."""
     if os.environ.get("GPUNN_BACKEND") == "numpy":
         return "Unset GPUNN_BACKEND."
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return "Unset CUDA_VISIBLE_DEVICES, which hides every GPU."
+    major = _right_major(capability)
     if driver_version() < 12000:
-        return f"On a machine with an NVIDIA GPU, install driver 580 or later, then {_install_advice()}."
-    return f"Check that `nvidia-smi` lists a GPU, uninstall any other CuPy package, then {_install_advice()}."
+        return f"On a machine with an NVIDIA GPU, install driver 580 or later, then {_install_advice(major)}."
+    if nvrtc and nvrtc != major == libraries.cuda_major():
+        return (
+            f"CuPy is built for CUDA {major}, but CUDA {nvrtc}'s NVRTC was loaded first, as importing a "
+            f"PyTorch built for CUDA {nvrtc} does. Import gpunn before PyTorch and before using CuPy, or run "
+            f"`pip uninstall -y torch` and install a PyTorch built for CUDA {major}."
+        )
+    if capability:
+        return f"This driver and GPU take CUDA {major}, so {_install_advice(major)}."
+    return f"Check that `nvidia-smi` lists a GPU, then {_install_advice(major)}."
+
+
+def _cupy_problem() -> str | None:
+    try:
+        import cupy
+    except Exception as error:  # a broken install raises more than ImportError
+        missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
+        return "CuPy is not installed" if missing else f"CuPy does not import ({error})"
+    version = getattr(cupy, "__version__", None)
+    if version is None:
+        return "CuPy is only partly installed"
+    if int(version.partition(".")[0]) < _OLDEST_CUPY:
+        return f"CuPy {version} is installed, and gpunn needs {_OLDEST_CUPY} or later"
+    return None
 
 
 def _choose() -> Backend:
     wanted = os.environ.get("GPUNN_BACKEND")
     if wanted and checks.one_of("GPUNN_BACKEND", wanted, ("numpy", "cupy")) == "numpy":
         return Backend("numpy", "GPUNN_BACKEND=numpy is set")
-    try:
-        import cupy  # noqa: F401
-    except Exception as error:  # a broken install raises more than ImportError
-        missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
-        reason = "CuPy is not installed" if missing else f"CuPy does not import ({error})"
+    if reason := _cupy_problem():
         if wanted:
-            raise ImportError(f"GPUNN_BACKEND=cupy is set, but {reason}. {cure()}") from error
+            raise ImportError(f"GPUNN_BACKEND=cupy is set, but {reason}. {_cure()}")
         return Backend("numpy", reason)
-    if wanted:
-        return Backend("cupy", "GPUNN_BACKEND=cupy is set")
-    if not driver_version():
+    if not wanted and not driver_version():
         return Backend("numpy", "no NVIDIA driver was found")
-    return Backend("cupy", "CuPy and an NVIDIA driver are present")
+    with contextlib.suppress(Exception):  # the first use of the GPU reports a broken NVRTC
+        libraries.choose_nvrtc()
+    return Backend("cupy", "GPUNN_BACKEND=cupy is set" if wanted else "CuPy and an NVIDIA driver are present")
 
 
 _backend = _choose()
-_proof = threading.Lock()  # concurrent first compiles crash NVRTC
+_lock = threading.Lock()  # concurrent first compiles crash NVRTC
 _cuda_process: int | None = None
+_checked: dict[int, NoGpuError | None] = {}  # by GPU: why it does not work, if it does not
 _warned = False
 
 
@@ -92,59 +137,49 @@ def check_device(device: object) -> None:
         raise ValueError(f"device={device!r} is unknown. Use 'auto', 'cpu', 'cuda' or 'cuda:N'.")
 
 
-@cache
-def _failure() -> str | None:
-    """Why the GPU does not work, found by running a kernel and a product on it."""
-    import cupy
-
-    try:
-        cupy.cuda.nvrtc.getVersion()
-        double = cupy.ElementwiseKernel("float32 x", "float32 y", "y = 2 * x", "gpunn_proof")
-        twos = double(cupy.ones((2, 2), "float32"))
-        answer = (twos @ twos).get()
-    except Exception as error:
-        if getattr(error, "status", None) == 3:  # cudaErrorInitializationError: the parent used CUDA itself
-            return _FORKED
-        return f"{type(error).__name__}: {str(error).strip()}"
-    return None if (answer == 8).all() else f"a test product gave {answer.tolist()}"
+def _failure(error: Exception, cure: str) -> NoGpuError:
+    return NoGpuError(f"the GPU failed its first use ({type(error).__name__}: {str(error).strip()})", cure)
 
 
-def _gpu_problem() -> str | None:
+def _count_gpus() -> int:
     global _backend, _cuda_process
-    if _backend.name == "cupy":
-        if _cuda_process not in (None, os.getpid()):
-            raise RuntimeError(_FORKED)
-        _cuda_process = os.getpid()
-        with _proof:
-            failure = _failure()
-        if failure is None:
-            return None
-        if failure is _FORKED:
-            raise RuntimeError(_FORKED)
-        _backend = Backend("numpy", f"the GPU failed its first use ({failure})")
-    return f"gpunn cannot use a GPU: {_backend.reason}. {cure()}"
+    if _backend.name != "cupy":
+        failure = next(filter(None, _checked.values()), None)
+        raise NoGpuError(_backend.reason, failure.cure if failure else _cure())
+    if _cuda_process not in (None, os.getpid()):
+        raise RuntimeError(_FORKED)
+    _cuda_process = os.getpid()
+    try:
+        return int(sys.modules["cupy"].cuda.runtime.getDeviceCount())
+    except Exception as error:
+        if first_use.is_forked(error):
+            raise RuntimeError(_FORKED) from None
+        failure = _failure(error, _cure())
+    _backend = Backend("numpy", failure.reason)
+    raise failure
 
 
-def _warn_once(problem: str) -> None:
-    global _warned
-    asked_for = os.environ.get("GPUNN_BACKEND")
-    if not _warned and asked_for != "numpy" and (asked_for or driver_version()):
-        _warned = True
-        warn(f"{problem} Running on the CPU.", RuntimeWarning)
+def _check(gpu: Gpu) -> NoGpuError | None:
+    """What is wrong with it for good. What may pass, such as a lack of memory, is raised instead."""
+    try:
+        first_use.check(gpu)
+    except Exception as error:
+        cure = "End what else is using it (`nvidia-smi` lists that), or name another with device='cuda:N'."
+        if first_use.is_out_of_memory(error):
+            raise DeviceMemoryError(f"GPU {gpu.index} has no free memory. {cure}") from None
+        if first_use.is_busy(error):
+            raise NoGpuError(f"another process holds GPU {gpu.index}", cure) from None
+        nvrtc = None
+        with contextlib.suppress(Exception):  # a missing NVRTC may be the failure itself
+            nvrtc = libraries.nvrtc_major()
+        return _failure(error, _cure(gpu.compute_capability(), nvrtc))
+    return None
 
 
-def choose_device(device: str, X: Any = None, local_rank: int = 0) -> Device:
-    """With no number given: the device that holds X, else the current one, moved on by `local_rank`."""
-    check_device(device)
-    if device == "cpu":
-        return CPU
-    if problem := _gpu_problem():
-        if device != "auto":
-            raise RuntimeError(problem)
-        _warn_once(problem)
-        return CPU
-    runtime = sys.modules["cupy"].cuda.runtime
-    count = runtime.getDeviceCount()
+def working_gpu(device: str = "cuda", X: Any = None, local_rank: int = 0) -> Gpu:
+    """With no number given: the GPU that holds X, else the current one, moved on by `local_rank`."""
+    global _backend
+    count = _count_gpus()
     if ":" in device:
         index = int(device.partition(":")[2])
         if index >= count:
@@ -152,5 +187,40 @@ def choose_device(device: str, X: Any = None, local_rank: int = 0) -> Device:
     elif X is not None and not on_host(X):
         index = device_index(X)
     else:
-        index = runtime.getDevice() or local_rank % count
-    return Gpu(index)
+        index = sys.modules["cupy"].cuda.runtime.getDevice() or local_rank % count
+    gpu = Gpu(index)
+    with _lock:
+        if index not in _checked:
+            _checked[index] = _check(gpu)
+        if failure := _checked[index]:
+            if len(_checked) == count and all(_checked.values()):
+                _backend = Backend("numpy", failure.reason)
+            raise NoGpuError(*failure.args)
+    return gpu
+
+
+def choose_device(device: str, X: Any = None, local_rank: int = 0) -> Device:
+    """The device that was named; for "auto", a GPU if one works and otherwise the CPU."""
+    global _warned
+    check_device(device)
+    if device == "cpu":
+        return CPU
+    if device != "auto":
+        return working_gpu(device, X, local_rank)
+    if _backend.name != "cupy" and (_warned or not _expects_gpu()):
+        return CPU
+    try:
+        return working_gpu(device, X, local_rank)
+    except DeviceMemoryError as error:
+        warn(f"{error} Running on the CPU this time.", RuntimeWarning)
+    except NoGpuError as error:
+        if not _warned:
+            _warned = True
+            warn(f"{error} Running on the CPU.", RuntimeWarning)
+    return CPU
+
+
+@cache
+def _expects_gpu() -> bool:
+    asked_for = os.environ.get("GPUNN_BACKEND")
+    return asked_for != "numpy" and bool(asked_for or driver_version())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import importlib.util
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,17 +12,24 @@ from typing import Any
 import numpy as np
 
 from gpunn.data.arrays import to_host
+from gpunn.engines.memory import host_memory
 from gpunn.engines.numpy.calls import aligned_zeros
 from gpunn.engines.numpy.ops import NumpyOps
 from gpunn.engines.ops import Stack
-from gpunn.errors import DeviceMemoryError
+from gpunn.errors import DeviceMemoryError, warn
 from gpunn.layers.architecture import Array, Layout
 
 PRECISIONS = ("float32", "float64", "tf32", "bfloat16")
+_CAPABILITY = 75, 76  # cudaDevAttrComputeCapabilityMajor and Minor, which CuPy does not name
 
 
 def weight_type(precision: str) -> np.dtype[Any]:
     return np.dtype(np.float64 if precision == "float64" else np.float32)
+
+
+def _has_bfloat16() -> bool:
+    """CuPy's own conditions for that type."""
+    return np.lib.NumpyVersion(np.__version__) >= "2.1.2" and bool(importlib.util.find_spec("ml_dtypes"))
 
 
 @contextlib.contextmanager
@@ -65,9 +72,7 @@ class Device:
         return to_host(data)
 
     def free_bytes(self) -> int:
-        if sys.platform == "win32":
-            return 4 << 30
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+        return host_memory() // 2
 
     def ops(self, stack: Stack, batch: int, sparse: bool = False) -> Any:
         return NumpyOps(stack, batch, sparse)
@@ -84,12 +89,30 @@ class Gpu(Device):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with self.xp.cuda.Device(self.index), explaining_memory_errors():
+        device = self.xp.cuda.Device(self.index)
+        # Going back to a GPU opens a context on it, which takes memory there, and fails if it is full.
+        # So a thread that has used no GPU yet stays on this one.
+        if not self.xp.cuda.driver.ctxGetCurrent():
+            device.use()
+        with device, explaining_memory_errors():
             yield
 
+    def compute_capability(self) -> int:
+        """75 for 7.5. CuPy's property of that name would open contexts."""
+        major, minor = (self.xp.cuda.runtime.deviceGetAttribute(number, self.index) for number in _CAPABILITY)
+        return int(10 * major + minor)
+
     def precision(self, wanted: str) -> str:
-        has_tensor_formats = int(self.xp.cuda.Device(self.index).compute_capability) >= 80
-        return wanted if has_tensor_formats else weight_type(wanted).name
+        if self.compute_capability() < 80:  # no tensor formats
+            return weight_type(wanted).name
+        if wanted == "bfloat16" and not _has_bfloat16():
+            warn(
+                "precision='bfloat16' needs ml_dtypes and NumPy 2.1.2 or later, so this fit uses float32. "
+                'Run `pip install ml_dtypes "numpy>=2.1.2"`.',
+                RuntimeWarning,
+            )
+            return "float32"
+        return wanted
 
     def layout(self, sizes: tuple[int, ...], precision: str) -> Layout:
         return Layout(sizes, 8 if precision == "bfloat16" else 4)  # 16 bytes or more, for the tensor cores

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import Any
 
 import cupy
 
+from gpunn.engines import libraries
 from gpunn.layers.architecture import Array
 
 _TYPES = {"float32": 0, "float64": 1, "bfloat16": 14}  # cudaDataType
@@ -39,9 +39,7 @@ def _check(status: Any, function: Any, arguments: Any) -> Any:
 
 @cache
 def library() -> ctypes.CDLL:
-    cupy.cuda.cublas  # noqa: B018  (touching it loads pip's copy, after which the name below resolves)
-    major = cupy.cuda.runtime.runtimeGetVersion() // 1000
-    loaded = ctypes.CDLL(f"cublas64_{major}.dll" if sys.platform == "win32" else f"libcublas.so.{major}")
+    loaded = libraries.cublas()
     for name, signature in _SIGNATURES.items():
         function = getattr(loaded, name)
         function.argtypes, function.errcheck = signature, _check

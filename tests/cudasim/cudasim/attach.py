@@ -120,6 +120,16 @@ def before_cupy() -> None:
 
     pathfinder.load_nvidia_dynamic_lib = load
 
+    # The real cuBLAS needs a real driver, so a program that opens a wheel's copy gets the stand-in.
+    open_library = ctypes.CDLL.__init__
+
+    def open_stand_in(self, name, *arguments, **keywords):
+        if re.search(r"/nvidia/.*/libcublas\.so", str(name)):
+            name = cublas.library.load(Path(nvrtc.__file__).parent)._name
+        open_library(self, name, *arguments, **keywords)
+
+    ctypes.CDLL.__init__ = open_stand_in
+
 
 def after_cupy(cupy: ModuleType) -> None:
     """Check raw kernels' arguments. Thrust is precompiled too, so sorting runs in NumPy."""

@@ -25,6 +25,7 @@ MARKED = 16 << 20  # a longer access is taken to use every byte from its start t
 
 Clock = dict[int, int]
 
+contexts: set[int] = set()  # the devices on which this process has opened one
 counters: Counter[str] = Counter()
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)

@@ -15,7 +15,7 @@ import numpy as np
 from . import device as _device
 from . import native as _native
 from . import ptx as _ptx
-from .runtime import _LIMITS
+from .runtime import _LIMITS, _thread
 
 _REVERSE = os.environ.get("CUDASIM_ORDER") == "reverse"
 _REGISTERS, _FRAME = b"\x2f", b"\x11"  # attributes in a cubin's .nv.info
@@ -224,11 +224,11 @@ def launchCooperativeKernel(handle, gx, gy, gz, bx, by, bz, dynamic, stream, par
 
 
 def ctxGetCurrent():
-    return 1
+    return getattr(_thread, "device", -1) + 1
 
 
 def ctxGetDevice():
-    return 0
+    return getattr(_thread, "device", 0)
 
 
 def streamGetCtx(stream):

@@ -18,6 +18,7 @@ from . import device as _device
 from .native import engine as _engine
 
 _ARCH = int(os.environ.get("CUDASIM_ARCH", 90))
+_COUNT = int(os.environ.get("CUDASIM_DEVICES", 1))
 _SHARED_OPT_IN = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}[_ARCH] * 1024
 _THREADS, _BLOCKS = {75: (1024, 16), 86: (1536, 16), 89: (1536, 24), 120: (1536, 24)}.get(_ARCH, (2048, 32))
 _LIMITS = {
@@ -91,7 +92,7 @@ def _watch_pool() -> None:
         atexit.register(_thread.hook.__exit__)  # arrays can outlive this module
 
 
-def _ensure_context():
+def _initialise():
     if not _PROCESS:
         _PROCESS.append(os.getpid())
     if _PROCESS[0] != os.getpid():  # CUDA does not survive a fork
@@ -107,28 +108,44 @@ def driverGetVersion():
 
 
 def getDeviceCount():
-    _ensure_context()
-    return 1
+    _initialise()
+    return _COUNT
 
 
 def getDevice():
-    _ensure_context()
+    _initialise()
     _watch_pool()
-    return 0
+    return getattr(_thread, "device", 0)
 
 
-def setDevice(number):
-    if number != getDevice():
+def _check_number(number):
+    getDevice()
+    if not 0 <= number < _COUNT:
         raise _real.CUDARuntimeError(101)
 
 
+def setDevice(number):
+    """As since CUDA 12, this opens a context."""
+    _check_number(number)
+    if number not in _device.contexts and str(number) in os.environ.get("CUDASIM_FULL", "").split(","):
+        raise _real.CUDARuntimeError(2)
+    _device.contexts.add(number)
+    _thread.device = number
+
+
+def _ensure_context():
+    _initialise()
+    if not hasattr(_thread, "device"):
+        setDevice(0)
+
+
 def deviceGetAttribute(attribute, number):
-    setDevice(number)
+    _check_number(number)
     return _ATTRIBUTES.get(attribute, 0)
 
 
 def getDeviceProperties(number):
-    setDevice(number)
+    _check_number(number)
     return {
         "name": f"cudasim (simulated sm_{_ARCH})".encode(),
         "totalGlobalMem": _device.MEMORY,
@@ -150,7 +167,7 @@ def getDeviceProperties(number):
 
 def deviceGetPCIBusId(number):
     own = 0 if os.environ.get("CUDASIM_SHARED_DEVICE") else os.getpid()
-    return f"{own >> 8:04x}:{own & 255:02x}:00.0"
+    return f"{own >> 8:04x}:{own & 255:02x}:{number:02x}.0"
 
 
 def deviceSynchronize():
@@ -207,7 +224,7 @@ def pointerGetMemoryType(pointer):
 def pointerGetAttributes(pointer):
     kind = pointerGetMemoryType(pointer)
     return _real.PointerAttributes(
-        0 if kind else -2, pointer if kind else 0, 0 if kind == 2 else pointer, kind
+        getDevice() if kind else -2, pointer if kind else 0, 0 if kind == 2 else pointer, kind
     )
 
 
