@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import importlib
 import os
 import sys
 from functools import cache
@@ -46,8 +45,7 @@ def choose_nvrtc() -> None:
     name = f"libnvrtc.so.{major}"
     if _in_wheels(name):
         _prefer_wheel(name, f"libnvrtc-builtins.so.{major}.*")  # which some wheels cannot find by themselves
-        # CuPy asks the pathfinder, which keeps its first answer.
-        importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc")
+        nvrtc_major()  # CuPy keeps the library that its first call finds
 
 
 def nvrtc_major() -> int:

@@ -55,14 +55,10 @@ class Library:
     def load(self, bindings: Path) -> ctypes.CDLL:
         """Define all that CuPy's binding links to; every later lookup of the soname finds this library."""
         binding = next(bindings.glob(f"{self.name}.*.so")).read_bytes()
-        named = re.search(
-            rb"lib%s\.so\.\d+" % self.name.encode(), binding
-        )  # CuPy 14.3 finds cuBLAS only at run time
-        soname = (
-            named[0].decode()
-            if named
-            else f"lib{self.name}.so.{sys.modules['cupy_backends.cuda.libs.nvrtc'].getVersion()[0]}"
-        )
+        named = re.search(rb"lib%s\.so\.\d+" % self.name.encode(), binding)
+        major = sys.modules["cupy_backends.cuda.api.driver"].get_build_version() // 1000
+        # CuPy 14.3 names no cuBLAS, and finds it only at run time.
+        soname = named[0].decode() if named else f"lib{self.name}.so.{major}"
         linked = {
             name.decode() for name in re.findall(rb"\0(%s[A-Z]\w+)(?=\0)" % self.name.encode(), binding)
         }
