@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from itertools import islice, pairwise
 from numbers import Integral, Real
 
 import numpy as np
+
+MOST_LAYERS = 1_000
+MOST_WEIGHTS = 2**31 - 1  # of one network
+MOST_MEMBERS = 10_000
+MOST_ENSEMBLE_WEIGHTS = 2**32
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
@@ -15,10 +21,34 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
-def whole_number(name: str, value: object, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name}={value!r} is not allowed. Use a whole number of at least {least}.")
+def whole_number(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        allowed = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+        raise ValueError(f"{name}={value!r} is not allowed. Use a whole number {allowed}.")
     return int(value)
+
+
+def layer_sizes(name: str, sizes: Iterable[object]) -> tuple[int, ...]:
+    listed = list(islice(sizes, MOST_LAYERS + 1))
+    if len(listed) > MOST_LAYERS:
+        raise ValueError(
+            f"{name} has over {MOST_LAYERS:,} layers, the limit. Give each layer's units, as (64, 64)."
+        )
+    return tuple(whole_number(f"{name}[{i}]", size) for i, size in enumerate(listed))
+
+
+def network_size(name: str, sizes: tuple[int, ...], members: int = 1) -> None:
+    weights = sum((1 + inputs) * units for inputs, units in pairwise(sizes))
+    if weights > MOST_WEIGHTS:
+        raise ValueError(
+            f"{name} gives layers of {sizes[:10]} units, with {weights:,} weights. "
+            f"A network has at most {MOST_WEIGHTS:,}: use narrower layers."
+        )
+    if members * weights > MOST_ENSEMBLE_WEIGHTS:
+        raise ValueError(
+            f"n_estimators={members} networks of {weights:,} weights each have more than the "
+            f"{MOST_ENSEMBLE_WEIGHTS:,} that an ensemble may. Lower n_estimators or {name}."
+        )
 
 
 def number(

@@ -1,134 +1,153 @@
-"""What `Network` and the estimators share: saving, and the options that belong to one run of `fit`."""
+"""What a call of `fit` or `resume` does on any model, round the training loop."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
-import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from gpunn import checks
 from gpunn.data.arrays import device_of
-from gpunn.data.rows import Rows, fingerprint
+from gpunn.data.rows import fingerprint
 from gpunn.engines.device import explaining_memory_errors
-from gpunn.state import State
 from gpunn.storage import files
-from gpunn.storage.files import PathLike
-from gpunn.training.job import Job
-from gpunn.training.loop import FitHooks, train
-from gpunn.training.placement import Placement
-from gpunn.training.ranks import Ranks
+from gpunn.training.checkpoint import Checkpoint
+from gpunn.training.distributed import DistributedLoop
+from gpunn.training.fit import ModelFit
+from gpunn.training.loop import FitHooks, Loop
+from gpunn.training.ranks import ALONE, Ranks
 
 
-class RunOptions(NamedTuple):
+class Given(NamedTuple):
+    """The data as the user holds it: X, y and sample weights, to train on and to validate on."""
+
+    training: tuple[Any, Any, Any]
+    held_out: tuple[Any, Any, Any] = (None, None, None)
+    ranks: Ranks = ALONE
+
+
+class FitOptions(NamedTuple):
     callback: Any = None
-    checkpoint: PathLike | None = None
-    interval: float = 60.0
+    checkpoint: files.PathLike | None = None
+    interval: float | None = 60.0
+    resumes: bool = False
 
 
-class Saveable:
-    _checkpoint: tuple[str, float] | None = None  # the file that it was loaded from, and its interval
+class Trainable(Protocol):
+    _checkpoint: tuple[str, float] | None  # the file that it was loaded from, and its interval
+
+    def _show(self, fits: Sequence[ModelFit]) -> None:
+        """Hold the fits' states as they stand, and show them in the public attributes."""
+
+    def _take_edits(self, fits: Sequence[ModelFit]) -> None:
+        """Carry what a callback did to the weights and the parameters back into the fits."""
+
+    def _conclude(self, fits: Sequence[ModelFit], warns: bool) -> None:
+        """Show fits that have ended well."""
 
     def _encode(self, optimizer: bool) -> dict[str, Any]:
-        """The fitted model as JSON values and arrays; `_decode` is the inverse."""
-        raise NotImplementedError
+        """The fitted model as JSON values and arrays."""
 
-    def save(self, path: PathLike, optimizer: bool = True) -> None:
-        """Write one safetensors file, atomically. `optimizer=False` keeps only what prediction needs."""
-        files.write(path, self._encode(optimizer))
 
-    @contextlib.contextmanager
-    def _fitting(self, comm: Any = None, X: Any = None) -> Iterator[Ranks]:
-        """A fit builds new state and never changes the old, so a failure has only to put that back."""
-        before, ranks = dict(vars(self)), Ranks(comm)
-        try:
-            with ranks.failing_together(), device_of(X), explaining_memory_errors():
-                yield ranks
-        except BaseException as error:
-            if not getattr(error, "keeps_model", False):
-                self._put_back(before)
-            raise
-
-    def _put_back(self, attributes: dict[str, Any]) -> None:
-        vars(self).clear()
-        vars(self).update(attributes)
-
-    def _train(
-        self,
-        jobs: Sequence[Job],
-        ranks: Ranks,
-        options: RunOptions,
-        publish: Callable[[], None],
-        published: Callable[[], Sequence[State]],
-        shows_progress: bool = True,
-    ) -> None:
-        """`publish` shows the jobs' states on the model, and `published` reads them back with any edits."""
-        callback, hooks = options.callback, FitHooks(ranks=ranks, shows_progress=shows_progress)
-        hooks.save_interval = interval = checks.number("checkpoint_interval", options.interval)
-
-        def call_back() -> object:
-            publish()
-            answer = callback(self)
-            for job, state in zip(jobs, published()):
-                job.state.parameters[...] = state.parameters
-            # Not any true value: a function that records a score may well return it.
-            return answer is True or (getattr(answer, "dtype", None) == np.bool_ and bool(answer))
-
-        def save() -> None:
-            publish()
-            files.write(path, self._encode(True) | {"checkpoint_interval": interval})
-
-        if callback is not None:
-            if not callable(callback):
-                raise ValueError(f"callback={callback!r} cannot be called. Give a function of the model.")
-            hooks.callback = call_back
-        if options.checkpoint is not None:
-            if not ranks.rank:
-                files.check_writable("checkpoint", options.checkpoint)
-            publish()
-            files.check_storable(self._encode(False))
-            path, hooks.save = os.path.abspath(options.checkpoint), save
-        with keeping_model_on_interrupt(jobs, publish):
-            train(jobs, hooks)
-        if error := next((job.error for job in jobs if job.error), None):
-            raise error
-
-    def _resuming(self, callback: Any, path: PathLike | None, interval: float | None) -> RunOptions:
-        own_path, own_interval = self._checkpoint or (None, 60.0)
-        return RunOptions(
-            callback, own_path if path is None else path, own_interval if interval is None else interval
+def fit_model(
+    model: Trainable, given: Given, prepare: Callable[[Given], Sequence[ModelFit]], options: FitOptions
+) -> None:
+    """Train the fits that `prepare` makes of the data. If anything fails, the model stays as it was."""
+    ranks = given.ranks
+    with unchanged_on_failure(model), ranks.failing_together(), device_of(given.training[0]):
+        fits = prepare(given)
+        callback, checkpoint = (
+            _callback(model, fits, options.callback),
+            _checkpoint(model, fits, options, ranks),
         )
+        hooks = FitHooks(callback, checkpoint, shows_progress=not fits[0].is_partial)
+        loop = Loop(fits, hooks) if ranks.size == 1 else DistributedLoop(fits, hooks, ranks)
+        with keeping_model_on_interrupt(fits, lambda: model._show(fits)):
+            loop.run()
+        if error := next((fit.error for fit in fits if fit.error), None):
+            raise error
+        model._conclude(fits, warns=not ranks.rank)
 
 
 @contextlib.contextmanager
-def keeping_model_on_interrupt(jobs: Sequence[Job], publish: Callable[[], None]) -> Iterator[None]:
+def unchanged_on_failure(model: object) -> Iterator[None]:
+    """A fit builds new state and never changes the old, so a failure has only to put that back."""
+    before = dict(vars(model))
+    try:
+        with explaining_memory_errors():
+            yield
+    except BaseException as error:
+        if not getattr(error, "keeps_model", False):
+            put_back(model, before)
+        raise
+
+
+def put_back(model: object, attributes: dict[str, Any]) -> None:
+    model.__dict__ = attributes  # in one step, since another thread may be predicting
+
+
+@contextlib.contextmanager
+def keeping_model_on_interrupt(fits: Sequence[ModelFit], show: Callable[[], None]) -> Iterator[None]:
     """Around training: Ctrl-C keeps what has been learned, unless that is nothing yet, or has diverged."""
     try:
         yield
     except KeyboardInterrupt as interrupt:
-        if all(job.engine for job in jobs) and not any(job.error for job in jobs):
-            publish()
+        if all(fit.engine for fit in fits) and not any(fit.error for fit in fits):
+            show()
             interrupt.keeps_model = True  # type: ignore[attr-defined]
         raise
 
 
-def resumed_job(state: State, placement: Placement, rows: Rows, validation: Rows | None, ranks: Ranks) -> Job:
-    """The job that a checkpoint's state was taken from, if this is the data that it had."""
-    if state.run is None or not state.run.fingerprint:
-        raise ValueError("This model holds no run to resume. Load the file that fit(checkpoint=...) wrote.")
-    runs = [state.run, *state.run.other_ranks]
-    if len(runs) != ranks.size:
-        raise ValueError(
-            f"The checkpoint was made by {len(runs)} processes, not {ranks.size}. Resume with as many."
-        )
-    state = state.copy()
-    state.run = copy.copy(runs[ranks.rank])
-    if state.run.fingerprint != fingerprint(rows, validation):
-        raise ValueError(
-            "The data differs from what the checkpoint was trained on. Pass the same X, y, weights and "
-            "validation data, in the same order; to train on other data, use fit."
-        )
-    return Job(state, placement, rows, validation)
+def asks_to_stop(answer: object) -> bool:
+    """Of a callback's result. Not any true value: a function that records a score may well return it."""
+    return answer is True or (getattr(answer, "dtype", None) == np.bool_ and bool(answer))
+
+
+def _callback(model: Trainable, fits: Sequence[ModelFit], callback: Any) -> Callable[[], bool] | None:
+    if callback is None:
+        return None
+    if not callable(callback):
+        raise ValueError(f"callback={callback!r} cannot be called. Give a function of the model.")
+
+    def call_back() -> bool:
+        model._show(fits)
+        answer = callback(model)
+        model._take_edits(fits)
+        return asks_to_stop(answer)
+
+    return call_back
+
+
+def _checkpoint(
+    model: Trainable, fits: Sequence[ModelFit], options: FitOptions, ranks: Ranks
+) -> Checkpoint | None:
+    """`resume` goes on saving to the file that it came from. A new fit has no claim on that file."""
+    path, interval = options.checkpoint, options.interval
+    loaded_from = vars(model).pop("_checkpoint", None)
+    if options.resumes:
+        own_path, own_interval = loaded_from or (None, 60.0)
+        path, interval = own_path if path is None else path, own_interval if interval is None else interval
+    interval = checks.number("checkpoint_interval", interval)
+    if path is None:
+        return None
+    if fits[0].hyperparameters.lbfgs_evaluations:
+        raise ValueError("checkpoint needs solver='adam' or 'sgd', not 'lbfgs'.")
+    if not ranks.rank:
+        files.check_writable("checkpoint", path)
+
+    def encode() -> dict[str, Any]:
+        model._show(fits)
+        return model._encode(True)
+
+    checkpoint = Checkpoint(path, interval, encode)
+    if options.resumes:
+        model._checkpoint = checkpoint.path, interval
+    else:
+        digest = fingerprint(fits[0].given, fits[0].given_validation)  # an ensemble's members share the data
+        for fit in fits:
+            fit.run.fingerprint = digest
+    if not ranks.rank:
+        checkpoint.check(options.resumes)
+    return checkpoint

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from gpunn import checks
 from gpunn.data import reading
 from gpunn.data.arrays import to_host
 from gpunn.data.rows import Rows
+from gpunn.data.summary import Summary
 from gpunn.engines.device import weight_type
 from gpunn.engines.ops import Dataset
 from gpunn.formulas.activations import activation_names
@@ -20,14 +21,18 @@ from gpunn.formulas.losses import LOSSES, loss_parameter
 from gpunn.inference import inspection
 from gpunn.inference.predictor import Predictor
 from gpunn.layers.architecture import Architecture, Array
-from gpunn.model import RunOptions, Saveable, resumed_job
+from gpunn.model import FitOptions, Given, fit_model
 from gpunn.optimizers import SGD, Adam, Optimizer
+from gpunn.scaling import Scaling, as_scaling, scaling_of, with_scaling
 from gpunn.state import FORMAT_VERSION, History, Progress, State, check_version
+from gpunn.storage import files
 from gpunn.storage.files import PathLike
 from gpunn.training import randomness
-from gpunn.training.job import Job, Recipe, begin_run
+from gpunn.training.fit import ModelFit, begin_run
+from gpunn.training.hyperparameters import Hyperparameters
 from gpunn.training.placement import Placement, settle_here
 from gpunn.training.ranks import Ranks
+from gpunn.training.resuming import resumed_fit
 
 
 def flatten_theta(theta: Any, dtype: np.dtype[Any]) -> tuple[tuple[int, ...], Array]:
@@ -50,7 +55,7 @@ def flatten_theta(theta: Any, dtype: np.dtype[Any]) -> tuple[tuple[int, ...], Ar
     return sizes, np.concatenate([matrix.T.ravel() for matrix in matrices], dtype=dtype)
 
 
-class Network(Saveable):
+class Network:
     """A multilayer perceptron with `layer_sizes` units: the inputs first, the outputs last.
 
     `activation` and `dropout` are one value for all hidden layers, or one each. The loss fixes the
@@ -64,6 +69,7 @@ class Network(Saveable):
     """
 
     engine_: str  # that the latest fit ran on
+    _checkpoint: tuple[str, float] | None = None
 
     def __init__(
         self,
@@ -79,9 +85,10 @@ class Network(Saveable):
         precision: str = "float32",
         engine: str = "auto",
     ) -> None:
-        if np.ndim(layer_sizes) != 1 or len(layer_sizes) < 2:
+        if not isinstance(layer_sizes, Sized) or isinstance(layer_sizes, str) or len(layer_sizes) < 2:
             raise ValueError(f"layer_sizes={layer_sizes!r} is too short. Give [inputs, …hidden…, outputs].")
-        sizes = tuple(checks.whole_number(f"layer_sizes[{i}]", size) for i, size in enumerate(layer_sizes))
+        sizes = checks.layer_sizes("layer_sizes", layer_sizes)
+        checks.network_size("layer_sizes", sizes)
         parameter = loss_parameter(checks.one_of("loss", loss, LOSSES), quantile, huber_delta)
         architecture = Architecture(sizes, activation_names(activation, len(sizes) - 2), loss, parameter)
         rates = checks.dropout_rates(dropout, len(sizes) - 2)
@@ -145,6 +152,16 @@ class Network(Saveable):
         self._hold(replace(self._state, parameters=parameters))  # arrays taken out earlier keep their values
 
     @property
+    def scaling_(self) -> Scaling | None:
+        """How the inputs and targets are standardised, as in an estimator's `network_`; or None."""
+        return scaling_of(self._state)
+
+    @scaling_.setter
+    def scaling_(self, scaling: Any) -> None:
+        state = self._current()
+        self._hold(with_scaling(state, as_scaling(scaling), LOSSES[state.architecture.loss].classifies))
+
+    @property
     def layer_sizes(self) -> tuple[int, ...]:
         return self._state.architecture.sizes
 
@@ -188,14 +205,15 @@ class Network(Saveable):
         T = reading.read_targets(T, X.shape[0], self._state.architecture, dtype, names[1])
         return Rows(Dataset(X, T), reading.read_weights(weights, X.shape[0], dtype, names[2]))
 
-    def _read_both(
-        self, training: tuple[Any, Any, Any], held_out: tuple[Any, Any, Any]
-    ) -> tuple[Rows, Rows | None]:
-        dtype = weight_type(self.precision)
-        reading.check_validation_arguments(*held_out)
-        return self._read(*training, dtype), None if held_out[0] is None else self._read(
-            *held_out, dtype, True
+    def _read_both(self, given: Given) -> tuple[Rows, Rows | None]:
+        dtype, validates = weight_type(self.precision), given.held_out[0] is not None
+        reading.check_validation_arguments(*given.held_out)
+        rows = replace(self._read(*given.training, dtype), total=given.ranks.sum)
+        validation = (
+            replace(self._read(*given.held_out, dtype, True), total=rows.total) if validates else None
         )
+        rows.total(Summary(len(rows), {"Whether there is validation data": validates}))
+        return rows, validation
 
     def fit(
         self,
@@ -221,24 +239,28 @@ class Network(Saveable):
         `callback(net)` runs after each epoch and stops the fit by returning True. `checkpoint` names
         a file for `resume`. With `comm`, an MPI communicator, X and T are this process's share.
         """
-        self._current()
-        with self._fitting(comm, X) as ranks:
-            optimizer = Adam() if optimizer is None else optimizer
-            if not isinstance(optimizer, SGD | Adam):
+        earlier = self._current().parameters
+
+        def begin(given: Given) -> list[ModelFit]:
+            if not isinstance(optimizer, SGD | Adam | None):
                 raise ValueError(
                     f"optimizer={optimizer!r} is unknown. Use gpunn.Adam(...) or gpunn.SGD(...)."
                 )
-            counts = checks.whole_number("epochs", epochs), checks.whole_number("batch_size", batch_size)
+            hyperparameters = Hyperparameters(
+                optimizer or Adam(),
+                checks.whole_number("epochs", epochs),
+                checks.whole_number("batch_size", batch_size),
+                checks.flag("shuffle", shuffle),
+            )
             placement, state = Placement.of(self), self._state.copy()
-            shares = self._read_both((X, T, sample_weight), (X_val, y_val, sample_weight_val))
             state.progress = Progress()
             generator = state.generator or randomness.state_of(randomness.generator_for(None))
-            begin_run(
-                state, Recipe(optimizer, *counts, checks.flag("shuffle", shuffle)), placement, generator
-            )
-            return self._run(
-                Job(state, placement, *shares), ranks, RunOptions(callback, checkpoint, checkpoint_interval)
-            )
+            begin_run(state, hyperparameters, placement, generator)
+            return [ModelFit(state, placement, *self._read_both(given), earlier_parameters=earlier)]
+
+        given = Given((X, T, sample_weight), (X_val, y_val, sample_weight_val), Ranks(comm))
+        fit_model(self, given, begin, FitOptions(callback, checkpoint, checkpoint_interval))
+        return self.history_
 
     def resume(
         self,
@@ -255,22 +277,30 @@ class Network(Saveable):
         comm: Any = None,
     ) -> History:
         """Finish the fit that a loaded checkpoint was in, given the same data, saving to the same file."""
-        self._current()
-        with self._fitting(comm, X) as ranks:
-            shares = self._read_both((X, T, sample_weight), (X_val, y_val, sample_weight_val))
-            job = resumed_job(self._state, Placement.of(self), *shares, ranks)
-            return self._run(job, ranks, self._resuming(callback, checkpoint, checkpoint_interval))
+        state = self._current()
 
-    def _run(self, job: Job, ranks: Ranks, options: RunOptions) -> History:
-        def publish() -> None:
-            job.state.generator, self.engine_ = job.run.generator, job.engine or getattr(self, "engine_", "")
-            self._hold(job.state)
+        def take_up(given: Given) -> list[ModelFit]:
+            return [resumed_fit(state, Placement.of(self), *self._read_both(given), given.ranks)]
 
-        earlier = self._state.parameters
-        self._train([job], ranks, options, publish, lambda: [self._current()])
-        keep_buffer(job.state, earlier)
-        publish()
+        given = Given((X, T, sample_weight), (X_val, y_val, sample_weight_val), Ranks(comm))
+        fit_model(self, given, take_up, FitOptions(callback, checkpoint, checkpoint_interval, resumes=True))
         return self.history_
+
+    def _show(self, fits: Sequence[ModelFit]) -> None:
+        (fit,) = fits
+        fit.state.generator, self.engine_ = fit.run.generator, fit.engine or getattr(self, "engine_", "")
+        self._hold(fit.state)
+
+    def _take_edits(self, fits: Sequence[ModelFit]) -> None:
+        fits[0].take_weights(self._current())
+
+    def _conclude(self, fits: Sequence[ModelFit], warns: bool) -> None:
+        fits[0].keep_buffer()
+        self._show(fits)
+
+    def save(self, path: PathLike, optimizer: bool = True) -> None:
+        """Write one safetensors file, atomically. `optimizer=False` keeps only what prediction needs."""
+        files.write(path, self._encode(optimizer))
 
     def to_onnx(self, path: PathLike) -> None:
         """Write an ONNX graph from `X`, with any number of rows, to `y`."""
@@ -303,10 +333,3 @@ class Network(Saveable):
     def __setstate__(self, encoded: dict[str, Any]) -> None:
         check_version(encoded["version"], "This pickle")
         self._restore(encoded)
-
-
-def keep_buffer(state: State, earlier: Array) -> None:
-    """Move a finished fit's parameters into the buffer it began from, so that views of that stay live."""
-    if earlier is not None and earlier.dtype == state.parameters.dtype:
-        earlier[...] = state.parameters
-        state.parameters = earlier

@@ -40,7 +40,7 @@ class Progress:
 
 
 @dataclass
-class Run:
+class TrainingRun:
     """What a fit needs, besides its data, to go on from the end of an epoch."""
 
     recipe: dict[str, Any]
@@ -55,7 +55,7 @@ class Run:
     seconds: float = 0.0
     ended: str | None = None  # why: epochs, converged, time, callback, diverged, or for L-BFGS stalled
     fingerprint: str | None = None  # of the data, in a checkpoint
-    other_ranks: list[Run] = field(default_factory=list)
+    other_ranks: list[TrainingRun] = field(default_factory=list)
 
 
 @dataclass
@@ -70,7 +70,7 @@ class State:
     steps: int = 0
     generator: dict[str, Any] | None = None
     progress: Progress = field(default_factory=Progress)
-    run: Run | None = None
+    run: TrainingRun | None = None
 
     def copy(self) -> State:
         """One that a fit may change, leaving this as it is."""
@@ -111,8 +111,8 @@ class State:
                 raise ValueError(f"{name} has shape {array.shape}, where layers {sizes} need {shape}")
 
 
-def _decode_run(encoded: dict[str, Any]) -> Run:
-    return replace(Run(**encoded), other_ranks=[_decode_run(run) for run in encoded["other_ranks"]])
+def _decode_run(encoded: dict[str, Any]) -> TrainingRun:
+    return replace(TrainingRun(**encoded), other_ranks=[_decode_run(run) for run in encoded["other_ranks"]])
 
 
 def _plain(value: Any) -> Any:

@@ -31,6 +31,15 @@ def on_host(X: Any) -> bool:
     return not hasattr(type(X), "__cuda_array_interface__")
 
 
+def untracked(X: Any) -> Any:
+    """A PyTorch tensor as NumPy and CuPy can take it: with no gradient, and bfloat16 or float8 widened."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(X, torch.Tensor):
+        return X
+    is_foreign = X.is_floating_point() and X.dtype not in (torch.float16, torch.float32, torch.float64)
+    return X.detach().float() if is_foreign else X.detach()
+
+
 def as_cupy(X: Any) -> Any:
     """A device array of any library as a CuPy array that shares its memory."""
     import cupy
@@ -39,11 +48,13 @@ def as_cupy(X: Any) -> Any:
         return X
     if not hasattr(X, "__dlpack__"):
         return cupy.asarray(X)
-    return cupy.from_dlpack(X.detach() if getattr(X, "requires_grad", False) else X)
+    return cupy.from_dlpack(untracked(X))
 
 
 def to_host(X: Any) -> Any:
-    return X if X is None or on_host(X) else as_cupy(X).get()
+    if X is None or isinstance(X, np.ndarray):
+        return X
+    return untracked(X) if on_host(X) else as_cupy(X).get()
 
 
 def device_index(X: Any) -> int:

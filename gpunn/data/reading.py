@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.data.arrays import as_cupy, is_sparse, namespace, on_host, row_chunks, to_host
+from gpunn.data.arrays import as_cupy, is_sparse, namespace, on_host, row_chunks, to_host, untracked
 from gpunn.formulas.losses import LOSSES, SOFTMAX
 from gpunn.layers.architecture import Architecture, Array
 
@@ -19,7 +19,7 @@ def as_numbers(name: str, values: Any) -> Array:
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked entries. Fill them in, or leave those rows out.")
     try:
-        array = np.asarray(values) if on_host(values) else as_cupy(values)
+        array = np.asarray(untracked(values)) if on_host(values) else as_cupy(values)
         if array.dtype.kind == "V" and not array.dtype.names:  # bfloat16 and its kin
             return array.astype(np.float32)
         if array.dtype.kind == "O":
@@ -106,6 +106,11 @@ def read_weights(weights: Any, rows: int, dtype: np.dtype[Any], name: str = "sam
         row = int(weights.argmin())
         raise ValueError(f"{name} is negative ({weights[row]:g}) at row {row}. Use weights of 0 or more.")
     return weights
+
+
+def check_some_weight(name: str, total: float) -> None:
+    if not total > 0:
+        raise ValueError(f"{name} is zero for every row. Give at least one row a positive weight.")
 
 
 def check_target_range(name: str, targets: Array, loss: str) -> None:

@@ -1,37 +1,44 @@
-"""What `MLPClassifier` and `MLPRegressor` share: turning a call of `fit` into a job for the training loop."""
+"""What `MLPClassifier` and `MLPRegressor` share: one network, shown in scikit-learn's attributes."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import is_classifier
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_random_state
-from sklearn.utils.validation import validate_data
 
-from gpunn import checks
-from gpunn.data import reading
-from gpunn.data.arrays import is_sparse
 from gpunn.data.rows import Rows
 from gpunn.engines.device import weight_type
-from gpunn.engines.ops import Dataset
 from gpunn.errors import warn
-from gpunn.estimators.fitted import FittedMLP
-from gpunn.estimators.fitting import NOTHING, Fitting, Given
-from gpunn.estimators.inputs import Problem, read_X, warn_of_bad_scale
-from gpunn.estimators.predicting import Predicting
+from gpunn.estimators import changes
+from gpunn.estimators.coefficients import Coefficients
+from gpunn.estimators.fitting import MLPEstimator, warn_if_unconverged, warn_of_untrained_classes
+from gpunn.estimators.inputs import Problem, read_X
 from gpunn.estimators.settings import Settings, read_settings
+from gpunn.estimators.starting import begin_fit, generator_of, read_problem
+from gpunn.formulas.losses import LOSSES
 from gpunn.inference import inspection
 from gpunn.inference.predictor import Predictor
-from gpunn.layers.architecture import Array
-from gpunn.model import RunOptions, resumed_job
-from gpunn.network import keep_buffer
+from gpunn.layers.architecture import Architecture, Array
+from gpunn.model import FitOptions, Given, fit_model
+from gpunn.network import Network
+from gpunn.scaling import Scaling, as_scaling, with_scaling
 from gpunn.state import State
 from gpunn.training import randomness
-from gpunn.training.job import Job, begin_run
-from gpunn.training.ranks import Ranks
+from gpunn.training.fit import ModelFit
+from gpunn.training.placement import Placement, settle_here
+from gpunn.training.resuming import resumed_fit
+
+_CURVES = (
+    "loss_curve_",
+    "best_loss_",
+    "validation_scores_",
+    "validation_loss_curve_",
+    "best_validation_score_",
+)
+_NEED_A_WHOLE_FIT = {"early_stopping": True, "learning_rate": "cosine", "class_weight": "balanced"}
 
 
 def is_stochastic(model: Any) -> bool:
@@ -40,215 +47,193 @@ def is_stochastic(model: Any) -> bool:
     return True
 
 
-class BaseMLP(Fitting, Predicting, FittedMLP):
+class BaseMLP(MLPEstimator):
+    _net: Network | None = None
+    _coefficients = Coefficients()
+    _assigned_scaling: Scaling | None = None  # before there is a network to hold it
+
     def _keep_parameters(self, given: dict[str, Any]) -> None:
         for name, value in given.items():
             if name not in ("self", "__class__"):
                 setattr(self, name, value)
 
+    # What differs between the classifier and the regressor
+
     def _settings(self) -> Settings:
         return read_settings(self)
 
-    def _read_targets(
-        self, y: Any, rows: int, name: str, classes: Array, ranks: Ranks
-    ) -> tuple[Array, Array]:
-        """The targets, and the classes: those given, or else those of every rank's y."""
+    def _architecture(self, sizes: tuple[int, ...], settings: Settings) -> Architecture:
         raise NotImplementedError
 
-    def _adopt_targets(self, problem: Problem, continues_fit: bool, ranks: Ranks) -> tuple[Rows, Rows | None]:
+    def _read_y(self, y: Any, rows: int, name: str) -> Array:
+        """One column of labels, or numbers (rows, outputs)."""
+        raise NotImplementedError
+
+    def _adopt_targets(self, problem: Problem, continues_fit: bool) -> tuple[Rows, Rows | None]:
         """Check the targets against this estimator; returns the rows with their final weights."""
         raise NotImplementedError
 
-    def _target_scaling(self, rows: Rows, ranks: Ranks) -> Array:
+    def _target_scaling(self, rows: Rows) -> Array:
         return None
 
-    def _continues_fit(self) -> bool:
-        return bool(self.warm_start) and self.__sklearn_is_fitted__()
+    # Fitting
 
-    def _read(
-        self, training: Given, held_out: Given, ranks: Ranks, continues_fit: bool, classes: Array = None
-    ) -> Problem:
-        """`classes` are those that the targets must be among, where they are known ahead."""
-        reading.check_validation_arguments(*held_out)
-        dtype, shares = weight_type(self.precision), []
-        # Ahead of all else that the ranks share, since these decide what that is.
-        asked = (
-            self.standardize,
-            self.early_stopping,
-            str(getattr(self, "class_weight", None)),
-            self.batch_size,
-        )
-        ranks.check_same("The settings", (type(self).__name__, *asked, continues_fit, held_out[0] is None))
-        if continues_fit:
-            self._network()
-        for suffix, (X, y, weights) in (("", training), ("_val", held_out))[: 1 + (held_out[0] is not None)]:
-            X = read_X(self, X, not (continues_fit or suffix), f"X{suffix}")
-            reading.check_finite(f"X{suffix}", X, dtype)
-            targets, classes = self._read_targets(y, X.shape[0], f"y{suffix}", classes, ranks)
-            shares.append(
-                Rows(
-                    Dataset(X, targets),
-                    reading.read_weights(weights, X.shape[0], dtype, f"sample_weight{suffix}"),
-                )
-            )
-        outputs = [len(classes) if s.data.targets.ndim == 1 else s.data.targets.shape[1] for s in shares]
-        if outputs[-1] != outputs[0]:
-            raise ValueError(
-                f"y_val has {outputs[-1]} outputs, but y has {outputs[0]}. Give both the same columns."
-            )
-        ranks.check_same("The features", (self.n_features_in_, list(getattr(self, "feature_names_in_", ()))))
-        ranks.check_same("The number of outputs", outputs[0])
-        if not ranks.sum(shares[0].total_weight) > 0:
-            raise ValueError("sample_weight is zero for every row. Give at least one row a positive weight.")
-        named = training[0] if hasattr(training[0], "columns") else shares[0].data.X
-        validation = shares[1] if shares[1:] else None
-        return Problem(shares[0], validation, self, named, outputs[0], classes, is_sparse(training[1]))
+    def _continues_fit(self, is_partial: bool = False) -> bool:
+        return (is_partial or bool(self.warm_start)) and self.__sklearn_is_fitted__()
 
-    def _begin(self, problem: Problem, ranks: Ranks, continues_fit: bool, incremental: bool = False) -> Job:
-        """The generator is used in scikit-learn's order: weights, validation split, then row orders."""
-        settings, X = self._settings(), problem.rows.data.X
-        if problem.reader is not self:
-            validate_data(self, problem.named_X, reset=not continues_fit, skip_check_array=True)
-        rows, validation = self._adopt_targets(problem, continues_fit, ranks)
-        generator = self._generator()
-        state = self._starting_state(
-            (X.shape[1], *settings.hidden, problem.outputs), settings, generator, continues_fit
-        )
-        recipe = replace(settings.recipe, epochs=1) if incremental else settings.recipe
-        if state.architecture.loss == "half_squared_error":  # scikit-learn reports the mean over the outputs
-            recipe = replace(recipe, loss_scale=1 / problem.outputs)
-        if not incremental:
-            state.optimizer = None  # scikit-learn starts a new optimizer even on a warm start
-        if recipe.lbfgs_evaluations and validation:
-            raise ValueError("X_val needs solver='adam' or 'sgd', not 'lbfgs'.")
-        split = (
-            self._split(rows, generator, ranks)
-            if settings.early_stopping and not validation
-            else (None, None)
-        )
-        run = begin_run(state, recipe, settings.placement, randomness.state_of(generator))
-        run.rows, run.validation_rows = split
-        job = Job(state, settings.placement, rows, validation)
-        if not continues_fit:
-            self._scale(job, problem, settings, ranks)
-        if (
-            self.batch_size != "auto"
-            and not recipe.lbfgs_evaluations
-            and recipe.batch_size > max(ranks.gather(len(job.rows)))
-        ):
-            message = f"batch_size={self.batch_size} is clipped to the {len(job.rows)} rows."
-            warn(message, UserWarning)
-        return job
+    def _begin(self, problem: Problem) -> ModelFit:
+        fit = begin_fit(self, problem)
+        warn_of_untrained_classes([fit])
+        return fit
 
-    def _generator(self) -> np.random.RandomState:
-        """With no seed this is NumPy's global generator, as in scikit-learn."""
-        seed = self.random_state
-        return randomness.generator_for(
-            check_random_state(None) if seed is None or seed is np.random else seed
-        )
-
-    def _starting_state(
-        self, sizes: tuple[int, ...], settings: Settings, generator: Any, continues_fit: bool
-    ) -> State:
-        architecture = self._architecture(sizes, settings.activations)
-        if not continues_fit:
-            dtype = weight_type(self.precision)
-            parameters = randomness.initial_parameters(architecture, self.activation, generator, dtype)
-            return State(architecture, parameters, settings.dropout)
-        state = self._network()._state.copy()
-        if state.architecture.sizes != sizes:
-            raise ValueError(
-                f"The fitted layers have {state.architecture.sizes} units, but hidden_layer_sizes and "
-                f"the data now ask for {sizes}. Keep them as they were, or fit with warm_start=False."
-            )
-        state.architecture, state.dropout = architecture, settings.dropout
-        return state
-
-    def _split(self, rows: Rows, generator: Any, ranks: Ranks) -> tuple[Array, Array]:
-        from sklearn.model_selection import train_test_split
-
-        targets = rows.data.targets
-        binary = is_classifier(self) and targets.shape[1:] == (1,) and ranks.size == 1
-        fraction = checks.number("validation_fraction", self.validation_fraction, 0, 1, closed="neither")
-        everything = np.arange(len(rows), dtype=np.int32)
-        stratify = targets.ravel() if binary else None
-        kept, held_out = train_test_split(
-            everything, test_size=fraction, random_state=generator, stratify=stratify
-        )
-        if ranks.sum(len(held_out)) < 2:
-            raise ValueError(
-                f"The validation set is too small: validation_fraction={fraction} of {len(rows)} rows is "
-                f"{len(held_out)}. Raise it, give more rows, or pass X_val and y_val."
-            )
-        return kept, held_out
-
-    def _scale(self, job: Job, problem: Problem, settings: Settings, ranks: Ranks) -> None:
-        """From the rows that are trained on, and no others."""
-        if not settings.standardize:
-            if not ranks.rank:
-                warn_of_bad_scale(problem, getattr(self, "feature_names_in_", None), not is_classifier(self))
-            return
-        rows, whole = job.rows, job.rows is problem.rows
-        inputs = problem.standardising if whole else None
-        inputs = rows.standardising(rows.data.X, ranks) if inputs is None else inputs
-        problem.standardising = inputs if whole else problem.standardising
-        job.state.input_scaling, job.state.target_scaling = inputs, self._target_scaling(rows, ranks)
-
-    def _show(self, job: Job) -> None:
-        self._publish(job.state, job.engine or getattr(self, "engine_", ""))
-
-    def _conclude(self, job: Job) -> None:
-        if not isinstance(self.random_state, int | np.integer):
-            randomness.move_on(self._generator(), job.first_generator, job.run.generator)
-        self._show(job)
-
-    def _run(
-        self,
-        job: Job,
-        ranks: Ranks,
-        options: RunOptions,
-        continues_fit: bool = False,
-        incremental: bool = False,
-    ) -> None:
-        earlier = self._network()._state.parameters if continues_fit else None
-        self._train(
-            [job], ranks, options, lambda: self._show(job), lambda: [self._network()._state], not incremental
-        )
-        if not incremental and not ranks.rank:
-            warn_if_unconverged([job])
-        keep_buffer(job.state, earlier)
-        self._conclude(job)
-
-    def _fit(self, training: Given, held_out: Given, ranks: Ranks, options: RunOptions) -> None:
+    def _begin_fits(self, given: Given) -> list[ModelFit]:
         self._settings()
-        continues_fit = self._continues_fit()
-        self._run(
-            self._begin(self._read(training, held_out, ranks, continues_fit), ranks, continues_fit),
-            ranks,
-            options,
-            continues_fit,
-        )
+        return [self._begin(read_problem(self, given, self._continues_fit()))]
 
-    def _partial_fit(self, training: Given, classes: Array, ranks: Ranks) -> Self:
+    def _resume_fits(self, given: Given) -> list[ModelFit]:
+        return [self._resumed(read_problem(self, given, continues_fit=True), given)]
+
+    def _resumed(self, problem: Problem, given: Given) -> ModelFit:
+        changes.refuse_fixed(self, changes.ON_RESUME, "before resume")
+        rows, validation = self._adopt_targets(problem, True)
+        fit = resumed_fit(self._network()._state, self._settings().placement, rows, validation, given.ranks)
+        fit.model = self
+        changes.follow_parameters(self, fit, warns_if_over=True)
+        return fit
+
+    def _partial_fit(self, training: tuple[Any, Any, Any], classes: Array) -> Self:
+        def begin(given: Given) -> list[ModelFit]:
+            problem = read_problem(self, given, self._continues_fit(is_partial=True), classes)
+            return [begin_fit(self, problem, is_partial=True)]
+
         self._settings()
-        whole_fit = {"early_stopping": True, "learning_rate": "cosine", "class_weight": "balanced"}
-        for name, value in whole_fit.items():
+        for name, value in _NEED_A_WHOLE_FIT.items():
             if getattr(self, name, None) == value:
                 raise ValueError(
                     f"partial_fit does not support {name}={value!r}, which needs a whole fit. Use fit."
                 )
-        continues_fit = self.__sklearn_is_fitted__()
-        problem = self._read(training, NOTHING, ranks, continues_fit, classes)
-        job = self._begin(problem, ranks, continues_fit, incremental=True)
-        self._run(job, ranks, RunOptions(), continues_fit, incremental=True)
+        fit_model(self, Given(training), begin, FitOptions())
         return self
 
-    def _resumed(self, problem: Problem, ranks: Ranks) -> Job:
-        rows, validation = self._adopt_targets(problem, True, ranks)
-        return resumed_job(self._network()._state, self._settings().placement, rows, validation, ranks)
+    def _show(self, fits: Sequence[ModelFit]) -> None:
+        self._publish(fits[0].state, fits[0].engine or getattr(self, "engine_", ""))
 
-    def _resume(self, training: Given, held_out: Given, ranks: Ranks, options: RunOptions) -> None:
-        self._run(self._resumed(self._read(training, held_out, ranks, True), ranks), ranks, options)
+    def _take_edits(self, fits: Sequence[ModelFit]) -> None:
+        (fit,) = fits
+        fit.take_weights(self._network()._state)
+        if changes.changed_parameters(self):
+            allowed = changes.IN_LBFGS if fit.hyperparameters.lbfgs_evaluations else changes.IN_CALLBACK
+            changes.refuse_fixed(self, allowed, "in a callback")
+            changes.follow_parameters(self, fit)
+
+    def _conclude(self, fits: Sequence[ModelFit], warns: bool) -> None:
+        (fit,) = fits
+        if warns and not fit.is_partial:
+            warn_if_unconverged(fits)
+        if not isinstance(self.random_state, int | np.integer):
+            randomness.move_on(generator_of(self), fit.first_generator, fit.run.generator)
+        fit.keep_buffer()
+        self._show(fits)
+
+    # The fitted network
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._coefficients.coefs is not None and self._coefficients.intercepts is not None
+
+    def _network(self) -> Network:
+        """With whatever has been assigned to `coefs_`, `intercepts_` or its own `theta` taken in."""
+        self._check_fitted()
+        if self._coefficients.are_assigned():
+            state = (
+                self._coefficients.put_into(self._net._state) if self._net else self._state_from_assigned()
+            )
+            self._publish(state, getattr(self, "engine_", ""))
+        assert self._net is not None
+        if self._net._current().parameters is not self._coefficients.buffer:
+            self._coefficients = self._coefficients.viewing(self._net._state)
+        return self._net
+
+    def _state_from_assigned(self) -> State:
+        sizes, parameters = self._coefficients.flattened(weight_type(self.precision))
+        settings = read_settings(type(self)(**self.get_params() | {"hidden_layer_sizes": sizes[1:-1]}))
+        state = State(self._architecture(sizes, settings), parameters, settings.dropout)
+        state = with_scaling(state, self._assigned_scaling, is_classifier(self))
+        if settings.standardize and self._assigned_scaling is None:
+            warn(
+                "coefs_ was assigned to a model with standardize=True, but scaling_ was not, so nothing is "
+                "scaled. Copy that too: model.scaling_ = source.scaling_."
+            )
+        self.n_features_in_ = sizes[0]
+        vars(self).pop("_assigned_scaling", None)
+        return state
+
+    @property
+    def network_(self) -> Network:
+        """The fitted `Network`, which shares its weights with this estimator."""
+        network = self._network()
+        vars(network).update(vars(Placement.of(self)))
+        return network
+
+    def _held(self, name: str) -> list[Array]:
+        if getattr(self._coefficients, name) is None:
+            self._check_fitted()
+        if self._net and not self._coefficients.are_assigned():
+            self._network()
+        return getattr(self._coefficients, name)  # type: ignore[no-any-return]
+
+    @property
+    def coefs_(self) -> list[Array]:
+        """Each layer's weights, (inputs, units). Assigning to them or editing them takes effect."""
+        return self._held("coefs")
+
+    @coefs_.setter
+    def coefs_(self, coefs: list[Array]) -> None:
+        self._coefficients = self._coefficients._replace(coefs=list(coefs))
+
+    @property
+    def intercepts_(self) -> list[Array]:
+        """Each layer's biases. Assigning to them or editing them takes effect."""
+        return self._held("intercepts")
+
+    @intercepts_.setter
+    def intercepts_(self, intercepts: list[Array]) -> None:
+        self._coefficients = self._coefficients._replace(intercepts=list(intercepts))
+
+    @property
+    def scaling_(self) -> Scaling | None:
+        """What `standardize` found, or None. Assign it beside `coefs_`, or before a first fit to use that."""
+        return (
+            self._assigned_scaling if self._assigned_scaling and not self._net else self._network().scaling_
+        )
+
+    @scaling_.setter
+    def scaling_(self, scaling: Any) -> None:
+        if self._net:
+            self._network().scaling_ = scaling
+        else:
+            self._assigned_scaling = as_scaling(scaling)
+
+    def _publish(self, state: State, engine: str) -> None:
+        """Hold `state`, and show it in scikit-learn's attributes."""
+        self._net = Network._around(state, Placement.of(self))
+        self._net.engine_ = self.engine_ = engine
+        self._coefficients = self._coefficients.viewing(state)
+        architecture, progress, history = state.architecture, state.progress, state.progress.history
+        self.n_layers_, self.n_outputs_ = len(architecture.sizes), architecture.sizes[-1]
+        self.out_activation_ = LOSSES[architecture.loss].output.name
+        self.n_iter_, self.t_ = progress.epochs, progress.rows_seen
+        self.loss_ = progress.best_loss if self.solver == "lbfgs" or not history.loss else history.loss[-1]
+        if self.solver == "lbfgs":
+            for name in _CURVES:
+                self.__dict__.pop(name, None)
+            return
+        stops_early = progress.best_validation > -math.inf
+        self.loss_curve_, self.best_loss_ = history.loss, None if stops_early else progress.best_loss
+        self.validation_scores_ = history.validation_score or None
+        self.validation_loss_curve_ = history.validation_loss or None
+        self.best_validation_score_ = progress.best_validation if stops_early else None
+        if stops_early and self.monitor == "loss":
+            self.best_validation_score_ = history.validation_score[int(np.nanargmin(history.validation_loss))]
 
     def _predictor(self) -> tuple[Predictor, str]:
         return self._network()._predictor, self.device
@@ -276,18 +261,34 @@ class BaseMLP(Fitting, Predicting, FittedMLP):
 
         return to_sklearn(self)
 
+    # Stored forms
 
-def warn_if_unconverged(jobs: list[Job]) -> None:
-    """A cosine schedule is meant to run to its end, so that is no cause."""
-    late = [job for job in jobs if job.run.ended in ("epochs", "stalled") and job.recipe.schedule != "cosine"]
-    if not late:
-        return
-    recipe, which = late[0].recipe, "" if len(jobs) == 1 else f" for {len(late)} of {len(jobs)} models"
-    cause = f"Maximum iterations ({recipe.epochs}) reached"
-    if recipe.lbfgs_evaluations and late[0].state.progress.epochs < recipe.epochs:
-        cause = "L-BFGS ran out of max_fun or found no lower loss"
-    solver = "lbfgs" if recipe.lbfgs_evaluations else "Stochastic Optimizer"
-    message = (
-        f"{solver}: {cause}{which} before the loss had settled. Raise max_iter, or try standardize=True."
-    )
-    warn(message, ConvergenceWarning)
+    def _encode(self, optimizer: bool) -> dict[str, Any]:
+        network = self._network()._encode(optimizer)
+        return self._encode_own() | {"network": network}
+
+    @classmethod
+    def _decode(cls, encoded: dict[str, Any]) -> Self:
+        model, network = cls._decode_own(encoded), Network._decode(encoded["network"])
+        settle_here(model)
+        model._publish(network._state, getattr(network, "engine_", ""))
+        model._remember_parameters()
+        return model
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not self.__sklearn_is_fitted__():
+            return super().__getstate__()
+        self._network()
+        return {name: value for name, value in super().__getstate__().items() if name != "_coefficients"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._net:
+            self._coefficients = Coefficients().viewing(self._net._state)
+            settle_here(self)
+            if not self._fitted_with:
+                self._remember_parameters()
+        elif "_coefs" in state or "_intercepts" in state:  # version 1, with only one of the two assigned
+            self._coefficients = Coefficients(
+                vars(self).pop("_coefs", None), vars(self).pop("_intercepts", None)
+            )

@@ -12,11 +12,10 @@ from gpunn.data.arrays import to_host
 from gpunn.data.rows import Rows
 from gpunn.estimators import labels
 from gpunn.estimators.base import BaseMLP, is_stochastic
-from gpunn.estimators.inputs import Problem, read_y
+from gpunn.estimators.inputs import Problem, as_labels, read_y
 from gpunn.estimators.predicting import Classifying
 from gpunn.estimators.settings import Settings
 from gpunn.layers.architecture import Architecture, Array
-from gpunn.training.ranks import Ranks
 
 
 class MLPClassifier(Classifying, BaseMLP):
@@ -94,23 +93,19 @@ class MLPClassifier(Classifying, BaseMLP):
             )
         return super()._settings()
 
-    def _architecture(self, sizes: tuple[int, ...], activations: tuple[str, ...]) -> Architecture:
+    def _architecture(self, sizes: tuple[int, ...], settings: Settings) -> Architecture:
         if not hasattr(self, "classes_"):
             raise ValueError("coefs_ was assigned to an unfitted classifier. Assign classes_ as well.")
         softmax = sizes[-1] > 1 and getattr(self, "out_activation_", "softmax") == "softmax"
-        return Architecture(sizes, activations, "cross_entropy" if softmax else "binary_cross_entropy")
+        return Architecture(
+            sizes, settings.activations, "cross_entropy" if softmax else "binary_cross_entropy"
+        )
 
-    def _read_targets(
-        self, y: Any, rows: int, name: str, classes: Array, ranks: Ranks
-    ) -> tuple[Array, Array]:
+    def _read_y(self, y: Any, rows: int, name: str) -> Array:
         y = read_y(self, y, rows, name, numeric=False)
-        if y.ndim == 2:
-            return labels.check_indicators(y, name), np.arange(y.shape[1])
-        if classes is None:
-            classes = labels.distinct(np.concatenate(ranks.gather(labels.distinct(y))))
-        return labels.encode(y, classes, name), classes
+        return labels.check_indicators(y, name) if y.ndim == 2 else y
 
-    def _adopt_targets(self, problem: Problem, continues_fit: bool, ranks: Ranks) -> tuple[Rows, Rows | None]:
+    def _adopt_targets(self, problem: Problem, continues_fit: bool) -> tuple[Rows, Rows | None]:
         rows, validation = problem.rows, problem.validation
         activation = "softmax" if rows.data.targets.ndim == 1 else "logistic"
         if not continues_fit:
@@ -123,33 +118,36 @@ class MLPClassifier(Classifying, BaseMLP):
             problem.classes.tolist() != np.asarray(self.classes_).tolist()
             or activation != self.out_activation_
         ):
+            known, now = np.asarray(self.classes_).tolist(), problem.classes.tolist()
+            is_subset = set(now) < set(known) and rows.data.targets.shape[1:] <= (1,)
+            way_out = "partial_fit" if is_subset else "with_new_head(classes)"
             raise ValueError(
                 "warm_start can only be used where `y` has the same classes, in the same form, as before: "
-                f"{np.asarray(self.classes_).tolist()[:20]}. It now has {problem.classes.tolist()[:20]}. "
-                "Use partial_fit, or warm_start=False."
+                f"{known[:20]}. It now has {now[:20]}. Use {way_out}, or warm_start=False."
             )
         if self.class_weight is None:
             return rows, validation
-        by_class = labels.class_weights(self.class_weight, self.classes_, rows, ranks)
+        by_class = labels.class_weights(self.class_weight, self.classes_, rows)
         return labels.reweighed(rows, by_class), validation and labels.reweighed(validation, by_class)
 
     @available_if(is_stochastic)  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
         """One epoch on X and y. The first call names all the `classes` that any later one will have."""
-        with self._fitting(X=X) as ranks:
-            known = np.asarray(self.classes_) if self.__sklearn_is_fitted__() else None
-            if classes is None and known is None:
-                way_out = (
-                    " It is the fourth argument, so pass it by name." if sample_weight is not None else ""
+        known = np.asarray(self.classes_) if self.__sklearn_is_fitted__() else None
+        if classes is None and known is None:
+            way_out = " It is the fourth argument, so pass it by name." if sample_weight is not None else ""
+            raise ValueError(f"classes must be passed on the first call to partial_fit.{way_out}")
+        if classes is not None:
+            classes = _read_classes(classes)
+            if known is not None and np.ndim(y) == 1 and classes.tolist() != known.tolist():
+                raise ValueError(
+                    f"classes={classes.tolist()[:20]} was {known.tolist()[:20]} at first. "
+                    "Leave it out, or give the model other classes with with_new_head."
                 )
-                raise ValueError(f"classes must be passed on the first call to partial_fit.{way_out}")
-            if classes is not None:
-                classes = to_host(classes)
-                classes = labels.distinct(
-                    np.asarray(list(classes) if isinstance(classes, set) else classes).ravel(), "classes"
-                )
-                if known is not None and np.ndim(y) == 1 and classes.tolist() != known.tolist():
-                    raise ValueError(
-                        f"classes={classes.tolist()} was {known.tolist()} at first. Leave it out."
-                    )
-            return self._partial_fit((X, y, sample_weight), classes if known is None else known, ranks)
+        return self._partial_fit((X, y, sample_weight), classes if known is None else known)
+
+
+def _read_classes(classes: Any) -> Array:
+    return labels.distinct(
+        as_labels(list(classes) if isinstance(classes, set) else to_host(classes)).ravel(), "classes"
+    )

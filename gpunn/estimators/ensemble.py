@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,24 +13,25 @@ from sklearn.utils.validation import validate_data
 
 from gpunn import checks
 from gpunn.data.arrays import namespace
-from gpunn.estimators.base import BaseMLP, warn_if_unconverged
+from gpunn.estimators import changes
+from gpunn.estimators.base import BaseMLP
 from gpunn.estimators.classifier import MLPClassifier
-from gpunn.estimators.fitted import Estimator, decode_parameter, encode_parameter
-from gpunn.estimators.fitting import Fitting, Given
+from gpunn.estimators.estimator import decode_parameter, encode_parameter
+from gpunn.estimators.fitting import MLPEstimator, warn_if_unconverged, warn_of_untrained_classes
 from gpunn.estimators.inputs import Problem
-from gpunn.estimators.predicting import Classifying, Predicting, Regressing, as_targets
+from gpunn.estimators.predicting import Classifying, Regressing, as_targets
 from gpunn.estimators.regressor import MLPRegressor
+from gpunn.estimators.starting import begin_fit, read_problem
 from gpunn.estimators.together import check_ours
 from gpunn.inference.predictor import Predictor
 from gpunn.layers.architecture import Array
-from gpunn.model import RunOptions
+from gpunn.model import Given
 from gpunn.training import randomness
-from gpunn.training.job import Job
+from gpunn.training.fit import ModelFit
 from gpunn.training.placement import settle_here
-from gpunn.training.ranks import Ranks
 
 
-class _Ensemble(Fitting, Predicting, Estimator):
+class _Ensemble(MLPEstimator):
     _member: ClassVar[Any]
     estimators_: list[Any]
 
@@ -50,41 +53,69 @@ class _Ensemble(Fitting, Predicting, Estimator):
         template._settings()
         return template  # type: ignore[no-any-return]
 
-    def _fit(self, training: Given, held_out: Given, ranks: Ranks, options: RunOptions) -> None:
-        template, count = self._template(), checks.whole_number("n_estimators", self.n_estimators)
+    def _watched_parameters(self) -> dict[str, Any]:
+        template = self._member() if self.estimator is None else self.estimator
+        check_ours("estimator", template)
+        return self._parameters() | {f"estimator__{name}": v for name, v in template._parameters().items()}
+
+    def _begin_fits(self, given: Given) -> list[ModelFit]:
+        template = self._template()
+        count = checks.whole_number("n_estimators", self.n_estimators, most=checks.MOST_MEMBERS)
         generator = randomness.generator_for(
             template.random_state if self.random_state is None else self.random_state
         )
         parameters = clone(template).get_params()
         seeds = generator.randint(2**31 - 1, size=count).tolist()
         members = [type(template)(**parameters | {"random_state": seed}) for seed in seeds]
-        problem = members[0]._read(training, held_out, ranks, False)
-        jobs = [member._begin(problem, ranks, False) for member in members]
-        _share_one_shuffle(jobs, generator)
-        self._run(members, jobs, problem, ranks, options)
+        problem = read_problem(members[0], given, continues_fit=False)
+        checks.network_size("hidden_layer_sizes", problem.sizes(template._settings().hidden), count)
+        fits = [begin_fit(member, problem) for member in members]
+        warn_of_untrained_classes(fits)
+        _share_one_shuffle(fits, generator)
+        self._adopt(problem)
+        return fits
 
-    def _resume(self, training: Given, held_out: Given, ranks: Ranks, options: RunOptions) -> None:
+    def _resume_fits(self, given: Given) -> list[ModelFit]:
         self._check_fitted()
-        members = [type(member)._decode(member._encode(True)) for member in self.estimators_]
-        problem = members[0]._read(training, held_out, ranks, True)
-        self._run(members, [member._resumed(problem, ranks) for member in members], problem, ranks, options)
+        members = [copy.deepcopy(member) for member in self.estimators_]
+        self._pass_on_changes(members, changes.ON_RESUME, "before resume")
+        problem = read_problem(members[0], given, continues_fit=True)
+        self._adopt(problem)
+        return [member._resumed(problem, given) for member in members]
 
-    def _run(
-        self, members: list[BaseMLP], jobs: list[Job], problem: Problem, ranks: Ranks, options: RunOptions
-    ) -> None:
-        def publish() -> None:
-            for member, job in zip(members, jobs):
-                member._show(job)
-            self.estimators_, self.engine_ = members, members[0].engine_
-            self.n_iter_ = max(member.n_iter_ for member in members)
-
+    def _adopt(self, problem: Problem) -> None:
         validate_data(self, problem.named_X, skip_check_array=True)
         if problem.classes is not None:
             self.classes_, self._sparse_labels = problem.classes, problem.sparse_labels
-        self._train(jobs, ranks, options, publish, lambda: [member._network()._state for member in members])
-        if not ranks.rank:
-            warn_if_unconverged(jobs)
-        publish()
+        self._remember_parameters()
+
+    def _pass_on_changes(self, members: list[BaseMLP], allowed: Sequence[str], when: str) -> None:
+        changes.refuse_fixed(self, allowed, when)
+        for name, value in changes.changed_parameters(self).items():
+            for member in members:
+                setattr(member, name.removeprefix("estimator__"), value)
+        self._remember_parameters()
+
+    def _show(self, fits: Sequence[ModelFit]) -> None:
+        for fit in fits:
+            fit.model._show([fit])
+        self._hold([fit.model for fit in fits])
+
+    def _hold(self, members: list[BaseMLP]) -> None:
+        self.estimators_, self.engine_ = members, members[0].engine_
+        self.n_iter_ = max(member.n_iter_ for member in members)
+
+    def _take_edits(self, fits: Sequence[ModelFit]) -> None:
+        self._pass_on_changes([fit.model for fit in fits], changes.IN_CALLBACK, "in a callback")
+        for fit in fits:
+            fit.model._take_edits([fit])
+        if len({fit.hyperparameters.batch_size for fit in fits}) > 1:
+            raise ValueError("A callback gave the members different batch_size. Set estimator__batch_size.")
+
+    def _conclude(self, fits: Sequence[ModelFit], warns: bool) -> None:
+        if warns:
+            warn_if_unconverged(fits)
+        self._show(fits)
 
     def _predictor(self) -> tuple[Predictor, str]:
         """Made anew each time, since the members' weights are the user's to edit."""
@@ -116,26 +147,28 @@ class _Ensemble(Fitting, Predicting, Estimator):
                 **{name: decode_parameter(v) for name, v in encoded["estimator"].items()}
             )
             settle_here(model.estimator)
-        model.estimators_ = [cls._member._decode(member) for member in encoded["members"]]
-        model.engine_, model.n_iter_ = model.estimators_[0].engine_, max(m.n_iter_ for m in model.estimators_)
+        model._hold([cls._member._decode(member) for member in encoded["members"]])
+        model._remember_parameters()
         return model
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if self.__sklearn_is_fitted__() and self.estimator is not None:
             settle_here(self.estimator)
+        if self.__sklearn_is_fitted__() and not self._fitted_with:
+            self._remember_parameters()
 
 
-def _share_one_shuffle(jobs: list[Job], generator: np.random.RandomState) -> None:
+def _share_one_shuffle(fits: list[ModelFit], generator: np.random.RandomState) -> None:
     """On a GPU a shuffle costs more than a member's epoch, so each walks a shared one in its own stride."""
     shared = randomness.state_of(np.random.RandomState(generator.randint(2**31 - 1)))
-    for job in jobs:
-        if job.recipe.shuffle:
-            count = len(job.rows)
-            stride, job.run.shift = generator.randint(count, size=2).tolist()
+    for fit in fits:
+        if fit.hyperparameters.shuffle:
+            count = len(fit.rows)
+            stride, fit.run.shift = generator.randint(count, size=2).tolist()
             while not stride or math.gcd(stride, count) != 1:  # or some rows would never come up
                 stride += 1
-            job.run.generator, job.run.stride = shared, stride
+            fit.run.generator, fit.run.stride = shared, stride
 
 
 class MLPEnsembleClassifier(Classifying, _Ensemble):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.validation import validate_data
 
 from gpunn.data import reading
-from gpunn.data.arrays import is_sparse, on_host, to_host
+from gpunn.data.arrays import is_sparse, on_host, to_host, untracked
 from gpunn.data.rows import Rows
 from gpunn.errors import warn
 from gpunn.layers.architecture import Array
@@ -31,7 +32,14 @@ class Problem:
     classes: Array = None
     sparse_labels: bool = False
     warned: bool = False
-    standardising: Array = None  # of X over all the rows, once it is worked out
+
+    def sizes(self, hidden: tuple[int, ...]) -> tuple[int, ...]:
+        return self.rows.data.X.shape[1], *hidden, self.outputs
+
+    @cached_property
+    def standardising(self) -> Array:
+        """Of X, over all the rows."""
+        return self.rows.moments(self.rows.data.X).standardising()
 
 
 def read_X(model: Any, X: Any, reset: bool, name: str = "X") -> Any:
@@ -39,6 +47,7 @@ def read_X(model: Any, X: Any, reset: bool, name: str = "X") -> Any:
     plain = not reset and type(X) is np.ndarray and "feature_names_in_" not in vars(model)
     if plain and X.dtype.kind == "f" and X.shape[1:] == (model.n_features_in_,) and len(X):
         return X  # scikit-learn's checks take several times as long as predicting one row
+    X = untracked(X)
     if not on_host(X) or np.ma.is_masked(X):
         X = reading.read_inputs(X, None, name)
         return validate_data(model, X, reset=reset, skip_check_array=True)
@@ -65,11 +74,21 @@ def _columns_of_text(frame: Any) -> list[str]:
     return [column for column in frame.columns if not is_numeric(column)][:10]
 
 
+def as_labels(values: Any) -> Array:
+    """As an array, in which a NaN among text is still a NaN: NumPy would make it the text "nan"."""
+    array = np.asarray(values)
+    if array.dtype.kind not in "US" or isinstance(values, np.ndarray):
+        return array
+    cells = np.array(values, object)
+    return cells if (cells != cells).any() else array
+
+
 def read_y(model: Any, y: Any, rows: int, name: str, numeric: bool) -> Array:
     """One column as (rows,). Only numbers may stay on a device."""
     if y is None:
         raise ValueError(f"{type(model).__name__} requires y to be passed, but the target y is None.")
-    y = to_host(y).toarray() if is_sparse(y) else y
+    y = to_host(y).toarray() if is_sparse(y) else untracked(y)
+    y = as_labels(y) if isinstance(y, list | tuple) and not numeric else y
     if np.ma.is_masked(y) or (numeric and not on_host(y)):
         y = reading.as_numbers(name, y)
     elif type(y) is not np.ndarray or y.dtype.kind not in "biuf":

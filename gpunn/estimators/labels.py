@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,34 +12,62 @@ from gpunn import checks
 from gpunn.data.arrays import namespace, to_device_of, to_host
 from gpunn.data.reading import check_finite
 from gpunn.data.rows import Rows
+from gpunn.errors import warn
 from gpunn.formulas.losses import log_sigmoid, log_softmax
 from gpunn.layers.architecture import Architecture, Array
-from gpunn.training.ranks import Ranks
+
+MOST_CLASSES = 100_000
 
 
 def distinct(y: Array, name: str = "y") -> Array:
     """The sorted classes of a column of labels."""
+    if y.dtype.kind == "T":  # NumPy's own strings, which may have missing values too
+        distinct(y.astype(object), name)
     if y.dtype.kind == "O":
-        try:
-            classes = np.array(sorted(set(y.tolist())), object)
-            missing = any(label is None or label != label for label in classes)
-        except TypeError:
-            missing = True
-        if missing:
-            kinds = sorted({type(label).__name__ for label in y})
-            raise ValueError(
-                f"{name} has missing or mixed labels ({', '.join(kinds)}). Give each row one, of one type."
-            )
+        classes = _distinct_objects(y, name)
         numbers = np.array(classes.tolist())
     else:
+        if y.dtype.kind in "Mm" and np.isnat(y).any():
+            raise ValueError(
+                f"{name} contains NaT at row {np.isnat(y).argmax()}. Give each row a label, or drop it."
+            )
         check_finite(name, y, np.dtype(np.float64))
         numbers = classes = np.unique(y)
-    if numbers.dtype.kind == "f" and (fractions := numbers[numbers != np.floor(numbers)]).size:
+    if (
+        numbers.dtype.kind == "f"
+        and (fractions := numbers[(numbers != np.floor(numbers)) | np.isinf(numbers)]).size
+    ):
         raise ValueError(
             f"Unknown label type: continuous. {name} holds {fractions[0]:g}, which is no class. "
             "For a quantity use a regressor; for classes give whole numbers or text."
         )
+    if len(classes) > MOST_CLASSES:
+        raise ValueError(
+            f"{name} has {len(classes):,} classes, and at most {MOST_CLASSES:,} are supported. "
+            "For a quantity use a regressor; else merge the rare classes."
+        )
     return classes
+
+
+def _distinct_objects(y: Array, name: str) -> Array:
+    try:
+        found = set(y.tolist())
+        if not any(label is None or label != label for label in found):
+            return np.array(sorted(found) if len(found) <= MOST_CLASSES else list(found), object)
+    except TypeError:
+        pass
+    kinds = sorted({type(label).__name__ for label in y})
+    raise ValueError(
+        f"{name} has missing or mixed labels ({', '.join(kinds)}). Give each row one, of one type."
+    )
+
+
+def warn_of_many_classes(classes: int, rows: int) -> None:
+    if classes > 20 and classes > rows / 2:
+        warn(
+            f"y has {classes:,} classes in {rows:,} rows, so most have a single row to learn from. "
+            "If it is a quantity, use a regressor; if it is an identifier, it is the wrong column."
+        )
 
 
 def check_indicators(y: Array, name: str) -> Array:
@@ -50,28 +79,41 @@ def check_indicators(y: Array, name: str) -> Array:
     return y.astype(bool)
 
 
-def encode(y: Array, classes: Array, name: str) -> Array:
-    """Targets for one column of labels: int32 (rows,) for softmax, and bool (rows, 1) for two classes."""
+def _codes(y: Array, classes: Array, name: str) -> Array:
+    """Each label's place among `classes`."""
     present = distinct(y, name)
     numbers = {label: number for number, label in enumerate(classes.tolist())}
     if unknown := [label for label in present.tolist() if label not in numbers]:
         raise ValueError(
             f"{name} has classes not in `self.classes_`: {unknown[:10]}, beside {classes.tolist()[:20]}. "
-            "Name every class in the first call of partial_fit, or include them in fit's y."
+            "Name every class in the first call of partial_fit, or include them in fit's y. "
+            "To give a fitted model other classes, use with_new_head."
         )
     if y.dtype.kind == "O":
-        codes = np.fromiter(map(numbers.__getitem__, y), np.int32, len(y))
-    else:
-        codes = np.array([numbers[label] for label in present.tolist()], np.int32)[present.searchsorted(y)]
+        return np.fromiter(map(numbers.__getitem__, y), np.int32, len(y))
+    return np.array([numbers[label] for label in present.tolist()], np.int32)[present.searchsorted(y)]
+
+
+def encode(y: Array, classes: Array, name: str) -> Array:
+    """Targets for one column of labels: int32 (rows,) for softmax, and bool (rows, 1) for two classes."""
+    codes = _codes(y, classes, name)
     return codes if len(classes) > 2 else codes.astype(bool)[:, None]
+
+
+def rows_by_class(rows: Rows, classes: int) -> Array:
+    """How many rows have each class, or for multilabel targets each label."""
+    targets = rows.targets
+    return rows.total(
+        targets.sum(axis=0) if targets.shape[1:] > (1,) else np.bincount(targets.ravel(), None, classes)
+    )
 
 
 def is_multilabel(architecture: Architecture) -> bool:
     return architecture.loss == "binary_cross_entropy" and architecture.sizes[-1] > 1
 
 
-def class_weights(class_weight: Any, classes: Array, rows: Rows, ranks: Ranks) -> Array:
-    targets = rows.data.targets
+def class_weights(class_weight: Any, classes: Array, rows: Rows) -> Array:
+    targets = rows.targets
     if targets.shape[1:] > (1,):
         raise ValueError(f"class_weight={class_weight!r} cannot weigh multilabel targets. Use sample_weight.")
     if isinstance(class_weight, Mapping):
@@ -84,13 +126,13 @@ def class_weights(class_weight: Any, classes: Array, rows: Rows, ranks: Ranks) -
         return np.array(
             [checks.number(f"class_weight[{label!r}]", class_weight.get(label, 1)) for label in labels]
         )
-    totals = ranks.sum(np.bincount(targets.ravel(), rows.weights, len(classes)).astype(float))
+    totals = rows.total(np.bincount(targets.ravel(), rows.weights, len(classes)).astype(float))
     return np.divide(totals.sum() / len(classes), totals, out=np.zeros_like(totals), where=totals > 0)
 
 
 def reweighed(rows: Rows, by_class: Array) -> Rows:
-    weights = by_class[rows.data.targets.ravel().astype(np.intp)]
-    return Rows(rows.data, weights if rows.weights is None else weights * rows.weights)
+    weights = by_class[rows.targets.ravel().astype(np.intp)]
+    return replace(rows, weights=weights if rows.weights is None else weights * rows.weights)
 
 
 def decide(scores: Array, threshold: float, classes: Array, multilabel: bool) -> Array:

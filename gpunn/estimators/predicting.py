@@ -1,4 +1,4 @@
-"""Prediction for one network or the mean of several, from whatever container holds X."""
+"""`predict` and `score` of classifiers and regressors, for one network or the mean of several."""
 
 from __future__ import annotations
 
@@ -9,14 +9,10 @@ import numpy as np
 from scipy import sparse
 from sklearn.base import ClassifierMixin, RegressorMixin
 
-from gpunn.data.arrays import on_host, row_chunks, to_host
+from gpunn.data.arrays import to_host
 from gpunn.estimators import labels
-from gpunn.estimators.inputs import read_X
-from gpunn.inference.predictor import Predictor, place_rows
+from gpunn.inference.predictor import Predictor
 from gpunn.layers.architecture import Array
-from gpunn.storage.files import PathLike
-
-Finish = Callable[[Predictor, Array, Any], Array]  # (predictor, logits (M, K, B), dtype) → rows
 
 
 def mean_output(predictor: Predictor, u: Array, dtype: Any) -> Array:
@@ -24,39 +20,12 @@ def mean_output(predictor: Predictor, u: Array, dtype: Any) -> Array:
     return y[0] if len(y) == 1 else y.mean(axis=0)
 
 
-class Predicting:
-    def _predictor(self) -> tuple[Predictor, str]:
-        """The networks, and the `device` that they were asked to run on."""
-        raise NotImplementedError
-
-    def _map(self, X: Any, finish: Finish, layer: int = 0) -> Array:
-        predictor, device = self._predictor()
-
-        def of(rows: Any, first_row: int = 0) -> Array:
-            rows = read_X(self, rows, reset=False)
-            dtype = predictor.output_type(rows)
-            return predictor.map(device, rows, lambda u: finish(predictor, u, dtype), layer, first_row)
-
-        if not (hasattr(X, "columns") and on_host(X) and len(X)):
-            return of(X)
-        result = None
-        for chunk in row_chunks(X):  # a whole DataFrame would be copied on its way into one array
-            rows = X if chunk.stop >= len(X) and not chunk.start else getattr(X, "iloc", X)[chunk]
-            result = place_rows(result, chunk, of(rows, chunk.start), X)
-        return result
-
-    def to_onnx(self, path: PathLike) -> None:
-        """Write an ONNX graph that takes `X` with any number of rows; docs/saving.md names its outputs."""
-        from gpunn.storage.onnx_export import export
-
-        export(path, self._predictor()[0].states, getattr(self, "classes_", None), squeezes=True)
-
-
 def _probabilities(predictor: Predictor, u: Array, dtype: Any) -> Array:
     return mean_output(predictor, labels.class_logits(u), dtype).T
 
 
-class Classifying(Predicting, ClassifierMixin):
+class Classifying(ClassifierMixin):
+    _map: Callable[..., Array]  # the `Estimator`'s
     classes_: Array
     _sparse_labels = False  # y was a sparse indicator matrix, so predictions are too
 
@@ -111,7 +80,9 @@ def as_targets(y: Array) -> Array:
     return y[0] if len(y) == 1 else y.T
 
 
-class Regressing(Predicting, RegressorMixin):
+class Regressing(RegressorMixin):
+    _map: Callable[..., Array]  # the `Estimator`'s
+
     def predict(self, X: Any) -> Array:
         """The targets: (rows,) for one output, else (rows, outputs)."""
         return self._map(X, lambda *chunk: as_targets(mean_output(*chunk)))

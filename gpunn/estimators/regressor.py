@@ -18,7 +18,6 @@ from gpunn.estimators.predicting import Regressing
 from gpunn.estimators.settings import Settings
 from gpunn.formulas.losses import loss_parameter
 from gpunn.layers.architecture import Architecture, Array
-from gpunn.training.ranks import Ranks
 
 _LOSSES = ("squared_error", "poisson", "absolute_error", "huber", "quantile")
 
@@ -104,18 +103,18 @@ class MLPRegressor(Regressing, BaseMLP):
         loss_parameter(self.loss, self.quantile, self.huber_delta)
         return super()._settings()
 
-    def _architecture(self, sizes: tuple[int, ...], activations: tuple[str, ...]) -> Architecture:
+    def _architecture(self, sizes: tuple[int, ...], settings: Settings) -> Architecture:
         loss = "half_squared_error" if self.loss == "squared_error" else self.loss
-        return Architecture(sizes, activations, loss, loss_parameter(loss, self.quantile, self.huber_delta))
+        return Architecture(
+            sizes, settings.activations, loss, loss_parameter(loss, self.quantile, self.huber_delta)
+        )
 
-    def _read_targets(
-        self, y: Any, rows: int, name: str, classes: Array, ranks: Ranks
-    ) -> tuple[Array, Array]:
+    def _read_y(self, y: Any, rows: int, name: str) -> Array:
         y = read_y(self, y, rows, name, numeric=True)
         check_finite(name, y, weight_type(self.precision))
-        return y.reshape(rows, -1), None
+        return y.reshape(rows, -1)
 
-    def _adopt_targets(self, problem: Problem, continues_fit: bool, ranks: Ranks) -> tuple[Rows, Rows | None]:
+    def _adopt_targets(self, problem: Problem, continues_fit: bool) -> tuple[Rows, Rows | None]:
         for name, rows in (("y", problem.rows), ("y_val", problem.validation)):
             if rows:
                 check_target_range(name, rows.data.targets, self.loss)
@@ -126,8 +125,8 @@ class MLPRegressor(Regressing, BaseMLP):
             )
         return problem.rows, problem.validation
 
-    def _target_scaling(self, rows: Rows, ranks: Ranks) -> Array:
-        scaling = rows.standardising(rows.data.targets, ranks)
+    def _target_scaling(self, rows: Rows) -> Array:
+        scaling = rows.moments(rows.data.targets).standardising()
         if self.loss != "poisson":
             return scaling
         mean = scaling[0]  # counts must stay positive, so they are only brought to a mean of 1
@@ -136,5 +135,4 @@ class MLPRegressor(Regressing, BaseMLP):
     @available_if(is_stochastic)  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One epoch on X and y."""
-        with self._fitting(X=X) as ranks:
-            return self._partial_fit((X, y, sample_weight), None, ranks)
+        return self._partial_fit((X, y, sample_weight), None)

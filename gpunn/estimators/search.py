@@ -178,7 +178,7 @@ class MLPSearchCV(GridSearchCV):
                 own.hidden,
                 own.activations,
                 own.placement,
-                own.recipe.batch_size,
+                own.hyperparameters.batch_size,
                 last.solver,
                 getattr(last, "loss", ""),
             )

@@ -13,12 +13,11 @@ from sklearn.utils import _safe_indexing
 
 from gpunn.data.arrays import as_cupy, on_host, to_device_of, to_host
 from gpunn.errors import warn
-from gpunn.estimators.base import warn_if_unconverged
+from gpunn.estimators.fitting import warn_if_unconverged
 from gpunn.estimators.inputs import Problem
 from gpunn.estimators.search_metadata import FitKeywords, Keywords
 from gpunn.estimators.together import read_for, train_together
-from gpunn.training.job import Job
-from gpunn.training.ranks import ALONE
+from gpunn.training.fit import ModelFit
 
 Scorers = Mapping[str, Callable[..., Any]]  # each (model, X, y) → a score, or a dict of them
 
@@ -115,7 +114,7 @@ def fit_and_score(
     started, models = time.perf_counter(), [clone(candidate) for candidate in candidates]
     outcomes = [Outcome({}, fold.seconds, error=fold.error) for fold in folds]
     problems: dict[Fold, Problem] = {}
-    jobs: dict[int, Job] = {}
+    fits: dict[int, ModelFit] = {}
     for number, (model, fold) in enumerate(zip(models, folds)):
         if fold.error:
             continue
@@ -123,15 +122,15 @@ def fit_and_score(
             if fold not in problems:
                 problems[fold] = read_for([m for m, own in zip(models, folds) if own is fold], fold.prepared)
                 problems[fold].warned = len(problems) > 1  # the folds are all of one scale
-            jobs[number] = model._begin(problems[fold], ALONE, False)
+            fits[number] = model._begin(problems[fold])
         except ValueError as error:
             outcomes[number].error = error
-    train_together([models[number] for number in jobs], list(jobs.values()))
-    warn_if_unconverged(list(jobs.values()))
+    train_together(list(fits.values()))
+    warn_if_unconverged(list(fits.values()))
     share = (time.perf_counter() - started) / len(models)
     for number, (model, fold, outcome) in enumerate(zip(models, folds, outcomes)):
         outcome.fit_time += share
-        outcome.error = outcome.error or jobs[number].error
+        outcome.error = outcome.error or fits[number].error
         if outcome.error and error_score == "raise":
             raise outcome.error
         whole = Pipeline([*fold.steps, ("gpunn", model)]) if fold.steps else model

@@ -10,7 +10,7 @@ from typing import Any
 from gpunn import checks
 from gpunn.formulas.activations import activation_names
 from gpunn.optimizers import SGD, Adam
-from gpunn.training.job import Recipe
+from gpunn.training.hyperparameters import SCHEDULES, Hyperparameters
 from gpunn.training.placement import Placement
 
 _AUTO_BATCH = 200
@@ -22,15 +22,17 @@ class Settings:
     activations: tuple[str, ...]
     dropout: tuple[float, ...]
     placement: Placement
-    recipe: Recipe
+    hyperparameters: Hyperparameters
     standardize: bool
     early_stopping: bool
 
 
 def read_settings(model: Any) -> Settings:
     sizes = model.hidden_layer_sizes
-    sizes = list(sizes) if isinstance(sizes, Iterable) and not isinstance(sizes, str) else [sizes]
-    hidden = tuple(checks.whole_number("hidden_layer_sizes", size) for size in sizes)
+    if isinstance(sizes, Iterable) and not isinstance(sizes, str):
+        hidden = checks.layer_sizes("hidden_layer_sizes", sizes)
+    else:
+        hidden = (checks.whole_number("hidden_layer_sizes", sizes),)
     lbfgs = checks.one_of("solver", model.solver, ("adam", "sgd", "lbfgs")) == "lbfgs"
     checks.flag("warm_start", model.warm_start)
     checks.number("validation_fraction", model.validation_fraction, 0, 1)
@@ -40,7 +42,7 @@ def read_settings(model: Any) -> Settings:
         activation_names(model.activation, len(hidden)),
         checks.dropout_rates(model.dropout, len(hidden)),
         Placement.of(model),
-        _recipe(model, early_stopping),
+        _hyperparameters(model, early_stopping),
         checks.flag("standardize", model.standardize),
         early_stopping,
     )
@@ -58,19 +60,17 @@ def _limit(name: str, value: object) -> float:
     return math.inf if value is None else checks.number(name, value, closed="right")
 
 
-def _recipe(model: Any, early_stopping: bool) -> Recipe:
+def _hyperparameters(model: Any, early_stopping: bool) -> Hyperparameters:
     rate = checks.number("learning_rate_init", model.learning_rate_init, closed="neither")
     nesterov = checks.flag("nesterovs_momentum", model.nesterovs_momentum)
     sgd = SGD(rate, momentum=model.momentum, nesterov=nesterov, weight_decay=model.weight_decay)
     adam = Adam(
         rate, beta_1=model.beta_1, beta_2=model.beta_2, epsilon=model.epsilon, weight_decay=model.weight_decay
     )
-    schedule = checks.one_of(
-        "learning_rate", model.learning_rate, ("constant", "invscaling", "adaptive", "cosine")
-    )
+    schedule = checks.one_of("learning_rate", model.learning_rate, SCHEDULES)
     monitor = checks.one_of("monitor", model.monitor, ("score", "loss"))
     evaluations, patience = checks.whole_number("max_fun", model.max_fun), model.n_iter_no_change
-    return Recipe(
+    return Hyperparameters(
         sgd if model.solver == "sgd" else adam,
         epochs=checks.whole_number("max_iter", model.max_iter),
         batch_size=_AUTO_BATCH

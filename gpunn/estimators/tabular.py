@@ -13,11 +13,12 @@ from gpunn.data import reading
 from gpunn.data.arrays import on_host, to_device_of, to_host
 from gpunn.estimators import labels
 from gpunn.estimators.ensemble import MLPEnsembleClassifier, MLPEnsembleRegressor
-from gpunn.estimators.fitted import Estimator
+from gpunn.estimators.estimator import Estimator, Finish
 from gpunn.estimators.inputs import read_y
-from gpunn.estimators.predicting import Classifying, Finish, Predicting, Regressing
+from gpunn.estimators.predicting import Classifying, Regressing
 from gpunn.inference.predictor import Predictor
 from gpunn.layers.architecture import Array
+from gpunn.model import unchanged_on_failure
 from gpunn.storage.files import PathLike
 from gpunn.tables.encoder import Encoder
 from gpunn.tables.features import EncoderTrainingData
@@ -59,7 +60,7 @@ def _recipe(rows: int, inputs: int) -> dict[str, Any]:
     }
 
 
-class _Tabular(Predicting, Estimator):
+class _Tabular(Estimator):
     _ensemble_class: ClassVar[Any]
     _ensemble: Any
     _encoder: Encoder
@@ -94,7 +95,7 @@ class _Tabular(Predicting, Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train on a pandas or Polars frame, or a 2-D array. If that fails, the estimator stays as it was."""
-        with self._fitting():
+        with unchanged_on_failure(self):
             count = checks.whole_number("n_estimators", self.n_estimators)
             member = self._ensemble_class._member(max_time=self.max_time, device=self.device)
             member._settings()

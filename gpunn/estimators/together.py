@@ -12,12 +12,13 @@ from sklearn.exceptions import FitFailedWarning
 from gpunn.data.arrays import device_of
 from gpunn.engines.device import explaining_memory_errors
 from gpunn.errors import warn
-from gpunn.estimators.base import BaseMLP, warn_if_unconverged
-from gpunn.estimators.fitting import NOTHING
+from gpunn.estimators.base import BaseMLP
+from gpunn.estimators.fitting import warn_if_unconverged
 from gpunn.estimators.inputs import Problem
-from gpunn.training.job import Job
+from gpunn.estimators.starting import read_problem
+from gpunn.model import Given, put_back
+from gpunn.training.fit import ModelFit
 from gpunn.training.loop import FitHooks, train
-from gpunn.training.ranks import ALONE
 
 Model = TypeVar("Model", bound=BaseMLP)
 
@@ -33,17 +34,17 @@ def check_ours(name: str, model: object) -> None:
 def read_for(models: Sequence[BaseMLP], training: tuple[Any, Any, Any]) -> Problem:
     """Read the data once, as the model with the narrowest range of numbers would."""
     reader = min(models, key=lambda model: model.precision == "float64")
-    return reader._read(training, NOTHING, ALONE, reader._continues_fit())
+    return read_problem(reader, Given(training), reader._continues_fit())
 
 
-def train_together(models: Sequence[BaseMLP], jobs: Sequence[Job]) -> None:
-    """Each model is given its job's result, unless that diverged or Ctrl-C came before its first step."""
+def train_together(fits: Sequence[ModelFit]) -> None:
+    """Each model is given its fit's result, unless that diverged or Ctrl-C came before its first step."""
     try:
-        train(jobs, FitHooks(independent=True))
+        train(fits, FitHooks(independent=True))
     finally:
-        for model, job in zip(models, jobs):
-            if job.engine and not job.error:
-                model._conclude(job)
+        for fit in fits:
+            if fit.engine and not fit.error:
+                fit.model._conclude([fit], warns=False)
 
 
 def fit_together(models: Iterable[Model], X: Any, y: Any, sample_weight: Any = None) -> list[Model]:
@@ -69,18 +70,18 @@ def fit_together(models: Iterable[Model], X: Any, y: Any, sample_weight: Any = N
         raise ValueError(
             "models holds the same estimator twice. Give each place its own, with sklearn.base.clone."
         )
-    before, jobs = [dict(vars(model)) for model in listed], []
+    before, fits = [dict(vars(model)) for model in listed], []
     try:
         with device_of(X), explaining_memory_errors():
             problem = read_for(listed, (X, y, sample_weight))
-            jobs = [model._begin(problem, ALONE, model._continues_fit()) for model in listed]
-            train_together(listed, jobs)
+            fits = [model._begin(problem) for model in listed]
+            train_together(fits)
     finally:
-        for model, attributes, job in zip_longest(listed, before, jobs):
-            if not job or not job.engine or job.error:
-                model._put_back(attributes)
-    for number, job in enumerate(jobs):
-        if job.error:
-            warn(f"models[{number}] was left as it was. {job.error}", FitFailedWarning)
-    warn_if_unconverged(jobs)
+        for model, attributes, fit in zip_longest(listed, before, fits):
+            if not fit or not fit.engine or fit.error:
+                put_back(model, attributes)
+    for number, fit in enumerate(fits):
+        if fit.error:
+            warn(f"models[{number}] was left as it was. {fit.error}", FitFailedWarning)
+    warn_if_unconverged(fits)
     return listed

@@ -11,47 +11,47 @@ import numpy as np
 
 from gpunn.engines.device import Device
 from gpunn.layers.architecture import Array
-from gpunn.training.job import Job
+from gpunn.training.fit import ModelFit
 from gpunn.training.passes import FullGradient
-from gpunn.training.ranks import Ranks
 from gpunn.training.stacking import stack_of, target_scaling
 
 
-def minimise(job: Job, device: Device, ranks: Ranks, callback: Callable[[], object] | None) -> None:
+def minimise(fit: ModelFit, device: Device, between: Callable[[], object]) -> None:
+    """`between` runs after each iteration, and may end the run."""
     from scipy import optimize
 
-    state, recipe, started = job.state, job.recipe, time.perf_counter()
+    state, hyper, started = fit.state, fit.hyperparameters, time.perf_counter()
     # The line search lives on the loss's last digits, so float64 data is not rounded first.
     precision = (
-        "float64" if any(ranks.gather(job.rows.data.X.dtype == np.float64)) else state.parameters.dtype.name
+        "float64" if fit.rows.total(fit.rows.data.X.dtype == np.float64) else state.parameters.dtype.name
     )
-    stack = stack_of([replace(state, target_scaling=target_scaling(job))], device, precision)
-    full = FullGradient(stack, device, job.rows, ranks)
-    penalties = recipe.penalty * state.architecture.layout.is_weight()
+    stack = stack_of([replace(state, target_scaling=target_scaling(fit))], device, precision)
+    full = FullGradient(stack, device, fit.rows)
+    penalties = hyper.penalty * state.architecture.layout.is_weight()
     state.optimizer, state.moments = None, None
 
     def objective(parameters: Array) -> tuple[float, Array]:
         loss, gradient = full(parameters)
         pull = penalties * parameters
-        return (recipe.loss_scale * loss + pull @ parameters / 2) / full.weight, (
+        return (hyper.loss_scale * loss + pull @ parameters / 2) / full.weight, (
             gradient + pull
         ) / full.weight
 
     def keep(result: Any) -> None:
         state.parameters[...], state.progress.best_loss = result.x, float(result.fun)
-        job.engine = "eager"
+        fit.engine = "eager"
 
     def after_iteration(intermediate_result: Any) -> None:
         keep(intermediate_result)
         state.progress.epochs += 1
-        if recipe.verbose and not ranks.rank:
-            print(f"Iteration {state.progress.epochs}, loss = {state.progress.best_loss:.8f}")
-        stops = bool(callback and callback()) or time.perf_counter() - started >= recipe.max_time
-        if any(ranks.gather(stops)):
-            job.run.ended = "callback"
+        fit.say(f"Iteration {state.progress.epochs}, loss = {state.progress.best_loss:.8f}")
+        between()
+        if fit.rows.total(time.perf_counter() - started >= fit.hyperparameters.max_time):
+            fit.run.ended = "time"
+        if fit.run.ended:
             raise StopIteration
 
-    limits = {"maxfun": recipe.lbfgs_evaluations, "maxiter": recipe.epochs, "gtol": recipe.tol}
+    limits = {"maxfun": hyper.lbfgs_evaluations, "maxiter": hyper.epochs, "gtol": hyper.tol}
     try:
         with np.errstate(all="ignore"):
             start = state.parameters.astype(np.float64)
@@ -62,5 +62,5 @@ def minimise(job: Job, device: Device, ranks: Ranks, callback: Callable[[], obje
     finally:
         full.close()
     if not (np.isfinite(result.fun) and np.isfinite(state.parameters).all()):
-        job.diverge()
-    job.run.ended = job.run.ended or ("converged", "epochs", "stalled")[min(result.status, 2)]
+        fit.diverge()
+    fit.run.ended = fit.run.ended or ("converged", "epochs", "stalled")[min(result.status, 2)]

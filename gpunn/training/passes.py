@@ -15,7 +15,6 @@ from gpunn.engines.ops import Epoch, Plan, Stack, Total
 from gpunn.formulas.losses import LOSSES
 from gpunn.layers import backprop
 from gpunn.layers.architecture import Array
-from gpunn.training.ranks import Ranks
 from gpunn.training.stacking import Batches, Store
 
 
@@ -29,11 +28,9 @@ def rows_at_once(stack: Stack, device: Device, sparse: bool) -> int:
 
 
 class _Pass:
-    def __init__(
-        self, stack: Stack, device: Device, shares: Sequence[Rows], store: Store, ranks: Ranks
-    ) -> None:
-        self._ranks = ranks
-        self._weight = ranks.sum(np.array([rows.total_weight for rows in shares]))
+    def __init__(self, stack: Stack, device: Device, shares: Sequence[Rows], store: Store) -> None:
+        self._total = shares[0].total
+        self._weight = np.array([rows.total_weight for rows in shares])
         batches = Batches(shares, store, rows_at_once(stack, device, is_sparse(shares[0].data.X)))
         self._engine = engine_class("eager", device)(batches.task(stack), self._step)
         order, weights = batches.order(np.arange(batches.length, dtype=np.int32)[None], True)
@@ -44,7 +41,7 @@ class _Pass:
     def _run(self) -> Array:
         self._engine.start_epoch(self._epoch)
         self._engine.run(0, self._epoch.order.steps)
-        return self._ranks.sum(self._engine.totals())
+        return self._total(self._engine.totals())
 
     def close(self) -> None:
         self._engine.close()
@@ -53,21 +50,19 @@ class _Pass:
 class Validation(_Pass):
     """The loss and the score (accuracy, or R² averaged over the outputs), summed where the model is."""
 
-    def __init__(
-        self, stack: Stack, device: Device, shares: Sequence[Rows], store: Store, ranks: Ranks
-    ) -> None:
+    def __init__(self, stack: Stack, device: Device, shares: Sequence[Rows], store: Store) -> None:
         self._classifies = LOSSES[stack.architecture.loss].classifies
         outputs = stack.architecture.sizes[-1]
         variance = np.ones((stack.models, outputs))
         if not self._classifies:
-            known = {rows: rows.moments(rows.data.targets, ranks) for rows in dict.fromkeys(shares)}
-            variance = np.array([known[rows][1] for rows in shares])
+            known = {rows: rows.moments(rows.data.targets) for rows in dict.fromkeys(shares)}
+            variance = np.array([known[rows].variance for rows in shares])
             if stack.target_scaling is not None:
                 variance *= stack.target_scaling[:, 1] ** 2
         # An output that is constant scores 0, as in scikit-learn.
         self._perfect = (variance > 0).mean(axis=1)
         self._scale = np.divide(1, outputs * variance, out=np.zeros_like(variance), where=variance > 0)
-        super().__init__(stack, device, shares, store, ranks)
+        super().__init__(stack, device, shares, store)
 
     def _step(self, ops: Any) -> None:
         ops.gather()
@@ -84,11 +79,11 @@ class Validation(_Pass):
 class FullGradient(_Pass):
     """One model's summed loss and gradient at any parameters, a chunk of rows at a time."""
 
-    def __init__(self, stack: Stack, device: Device, rows: Rows, ranks: Ranks) -> None:
+    def __init__(self, stack: Stack, device: Device, rows: Rows) -> None:
         self._stack, self._device = stack, device
         self._sum = device.xp.zeros(stack.parameters.shape)
         store = Store([rows], device, 4 * stack.parameters.nbytes)
-        super().__init__(stack, device, [rows], store, ranks)
+        super().__init__(stack, device, [rows], store)
         self.weight = float(self._weight[0])
 
     def _step(self, ops: Any) -> None:
@@ -101,4 +96,4 @@ class FullGradient(_Pass):
         stack.parameters[0] = self._device.reach(plain.convert(parameters.astype(stack.dtype), stack.layout))
         self._sum.fill(0)
         loss = self._run()[0, Total.LOSS]
-        return float(loss), self._ranks.sum(stack.layout.convert(to_host(self._sum[0]), plain))
+        return float(loss), self._total(stack.layout.convert(to_host(self._sum[0]), plain))

@@ -9,30 +9,31 @@ import numpy as np
 from gpunn.engines.ops import Order, Plan, Stack, Walk
 from gpunn.layers import dropout
 from gpunn.layers.architecture import Array
-from gpunn.training.job import Job
-from gpunn.training.ranks import Ranks
+from gpunn.training.fit import ModelFit
 
 
-def plan_epoch(
-    jobs: Sequence[Job], stack: Stack, order: Order, weights: Array, ranks: Ranks
-) -> tuple[Array, Array]:
+def plan_epoch(fits: Sequence[ModelFit], stack: Stack, order: Order, weights: Array) -> tuple[Array, Array]:
     """The plan, and the rows that each model trains on at each step, (S, M): 0 where it skips the step."""
     step = np.arange(order.steps)[:, None]
     rows = np.minimum(np.maximum(order.walks[:, Walk.COUNT] - step * order.batch, 0), order.batch)
-    rows, weight = ranks.sum(np.array([rows, rows if weights is None else weights.sum(axis=2)], float))
+    rows, weight = fits[0].rows.total(
+        np.array([rows, rows if weights is None else weights.sum(axis=2)], float)
+    )
     taken = weight > 0
     plan = np.zeros((*rows.shape, len(Plan)))
     np.divide(1, weight, out=plan[..., Plan.INVERSE_BATCH_WEIGHT], where=taken)
     np.divide(rows, weight, out=plan[..., Plan.LOSS_WEIGHT], where=taken)
-    plan[..., Plan.RATE] = [job.state.progress.rate for job in jobs]
-    if cosine := [model for model, job in enumerate(jobs) if job.recipe.schedule == "cosine"]:
+    plan[..., Plan.RATE] = [fit.state.progress.rate for fit in fits]
+    if cosine := [model for model, fit in enumerate(fits) if fit.hyperparameters.schedule == "cosine"]:
         steps = np.maximum(np.count_nonzero(rows[:, cosine], axis=0), 1)
-        epochs, last = np.array([(jobs[m].state.progress.epochs, jobs[m].recipe.epochs) for m in cosine]).T
+        epochs, last = np.array(
+            [(fits[m].state.progress.epochs, fits[m].hyperparameters.epochs) for m in cosine]
+        ).T
         plan[:, cosine, Plan.RATE] *= (1 + np.cos(np.pi * (epochs + step / steps) / last)) / 2
-    count = np.maximum(taken.cumsum(axis=0) + [job.state.steps for job in jobs], 1)
-    plan[..., Plan.STEP_SIZE] = plan[..., Plan.RATE] * jobs[0].recipe.optimizer._correction(
+    count = np.maximum(taken.cumsum(axis=0) + [fit.state.steps for fit in fits], 1)
+    plan[..., Plan.STEP_SIZE] = plan[..., Plan.RATE] * fits[0].hyperparameters.optimizer._correction(
         stack.settings, count
     )
     if stack.dropout.any():
-        plan[..., Plan.KEY] = dropout.step_keys(np.array([job.run.dropout_seed for job in jobs]), count)
+        plan[..., Plan.KEY] = dropout.step_keys(np.array([fit.run.dropout_seed for fit in fits]), count)
     return plan, rows * taken

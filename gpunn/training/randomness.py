@@ -11,7 +11,7 @@ import numpy as np
 
 from gpunn import checks
 from gpunn.layers.architecture import Architecture, Array
-from gpunn.state import Run
+from gpunn.state import TrainingRun
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
@@ -33,6 +33,9 @@ def state_of(generator: np.random.RandomState) -> dict[str, Any]:
 
 def restored(state: Any) -> np.random.RandomState:
     kind = checks.one_of("bit_generator", state["bit_generator"], _BIT_GENERATORS)
+    # NumPy takes these places in its buffers on trust.
+    checks.number("the generator's position", state["state"].get("pos", 0), 0, 624, closed="both")
+    checks.number("the generator's position", state.get("buffer_pos", 0), 0, 4, closed="both")
     generator = np.random.RandomState(getattr(np.random, kind)(0))
     generator.set_state(state)
     return generator
@@ -80,7 +83,7 @@ def initial_parameters(
 class Shuffler:
     """Each epoch's order is a shuffle of the last one's. Models that would draw the same ones share it."""
 
-    def __init__(self, run: Run, count: int, shuffles: bool) -> None:
+    def __init__(self, run: TrainingRun, count: int, shuffles: bool) -> None:
         # In NumPy's own index type, which it shuffles in two thirds of the time.
         self.order = np.arange(count, dtype=np.intp) if run.shuffle is None else run.shuffle
         self.generator_state = run.generator  # as it was when `order` had been drawn
@@ -88,7 +91,7 @@ class Shuffler:
         self._next: tuple[Array, dict[str, Any]] | None = None
 
     @staticmethod
-    def key(run: Run, count: int, shuffles: bool) -> Hashable:
+    def key(run: TrainingRun, count: int, shuffles: bool) -> Hashable:
         return count, shuffles, _identity(run.generator), _identity(run.shuffle)
 
     def draw_ahead(self) -> None:

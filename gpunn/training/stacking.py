@@ -16,7 +16,7 @@ from gpunn.engines.ops import Dataset, Order, Setting, Stack, Task, Walk
 from gpunn.formulas.losses import LOSSES, SOFTMAX
 from gpunn.layers.architecture import Array
 from gpunn.state import State
-from gpunn.training.job import Job
+from gpunn.training.fit import ModelFit
 
 
 def _scalings(scalings: Sequence[Array], columns: int) -> Array:
@@ -43,28 +43,28 @@ def stack_of(states: Sequence[State], device: Device, precision: str, shares: bo
     )
 
 
-def target_scaling(job: Job) -> Array:
+def target_scaling(fit: ModelFit) -> Array:
     """Label smoothing, (1 − ε) t + ε / classes, is a shift and a factor too."""
-    smoothing, architecture = job.recipe.label_smoothing, job.state.architecture
+    smoothing, architecture = fit.hyperparameters.label_smoothing, fit.state.architecture
     if not smoothing:
-        return job.state.target_scaling
+        return fit.state.target_scaling
     classes = architecture.sizes[-1] if LOSSES[architecture.loss].output is SOFTMAX else 2
     return np.repeat([[-smoothing / classes / (1 - smoothing)], [1 - smoothing]], architecture.sizes[-1], 1)
 
 
-def training_stack(jobs: Sequence[Job], device: Device) -> Stack:
-    states = [job.state for job in jobs]
-    stack = stack_of(states, device, device.precision(jobs[0].placement.precision))
+def training_stack(fits: Sequence[ModelFit], device: Device) -> Stack:
+    states = [fit.state for fit in fits]
+    stack = stack_of(states, device, device.precision(fits[0].placement.precision))
     sizes = stack.architecture.sizes
     stack.optimizer = states[0].optimizer
-    moments = states[0].moments[:, None] if len(jobs) == 1 else np.stack([s.moments for s in states], 1)
+    moments = states[0].moments[:, None] if len(fits) == 1 else np.stack([s.moments for s in states], 1)
     stack.moments = device.put(stack.architecture.layout.convert(moments, stack.layout))
     stack.dropout = np.array([state.dropout for state in states], float)
-    stack.target_scaling = _scalings([target_scaling(job) for job in jobs], sizes[-1])
-    stack.settings = np.zeros((len(jobs), len(Setting)))
-    for settings, job in zip(stack.settings, jobs):
-        recipe, optimizer = job.recipe, job.recipe.optimizer
-        own = {Setting.PENALTY: recipe.penalty, Setting.MAX_NORM: recipe.max_norm}
+    stack.target_scaling = _scalings([target_scaling(fit) for fit in fits], sizes[-1])
+    stack.settings = np.zeros((len(fits), len(Setting)))
+    for settings, fit in zip(stack.settings, fits):
+        hyper, optimizer = fit.hyperparameters, fit.hyperparameters.optimizer
+        own = {Setting.PENALTY: hyper.penalty, Setting.MAX_NORM: hyper.max_norm}
         for column, value in {
             **own,
             Setting.WEIGHT_DECAY: optimizer.weight_decay,
@@ -81,11 +81,11 @@ def without_training(stack: Stack) -> Stack:
     )
 
 
-def model_bytes(job: Job) -> int:
+def model_bytes(fit: ModelFit) -> int:
     """About what one model adds to a stack: parameters, moments, gradient and copies, layers, row order."""
-    architecture, batch = job.state.architecture, min(job.recipe.batch_size, len(job.rows))
+    architecture, batch = fit.state.architecture, min(fit.hyperparameters.batch_size, len(fit.rows))
     values = 6 * architecture.n_parameters + batch * (architecture.sizes[0] + 5 * sum(architecture.sizes[1:]))
-    return int(values * job.state.parameters.itemsize + 20 * len(job.rows))
+    return int(values * fit.state.parameters.itemsize + 20 * len(fit.rows))
 
 
 class Store:

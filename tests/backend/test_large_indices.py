@@ -9,7 +9,8 @@ from gpunn.engines.ops import Dataset
 from gpunn.layers.architecture import Architecture
 from gpunn.optimizers import SGD
 from gpunn.state import State
-from gpunn.training.job import Job, Recipe, begin_run
+from gpunn.training.fit import ModelFit, begin_run
+from gpunn.training.hyperparameters import Hyperparameters
 from gpunn.training.loop import FitHooks, train
 from gpunn.training.placement import Placement
 from gpunn.training.randomness import state_of
@@ -29,7 +30,7 @@ def test_rows_past_two_to_the_31_elements_are_read(placement, tmp_path):
     X[-4:] = device.xp.asarray(last)
     state = State(Architecture((features, 1), (), "squared_error"), np.zeros(1 + features), ())
     where = Placement(precision="float64", **placement)
-    run = begin_run(state, Recipe(SGD(0.5), 1, 4), where, state_of(np.random.RandomState(0)))
+    run = begin_run(state, Hyperparameters(SGD(0.5), 1, 4), where, state_of(np.random.RandomState(0)))
     run.rows = np.arange(rows - 4, rows, dtype=np.int32)
-    train([Job(state, where, Rows(Dataset(X, np.ones((rows, 1), np.uint8))))], FitHooks())
+    train([ModelFit(state, where, Rows(Dataset(X, np.ones((rows, 1), np.uint8))))], FitHooks())
     assert_close(state.parameters, np.r_[1, last.mean(axis=0)])

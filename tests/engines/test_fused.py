@@ -13,7 +13,8 @@ from gpunn.engines.cuda.fused import rules as fused_rules
 from gpunn.engines.device import Gpu
 from gpunn.formulas.activations import ACTIVATIONS
 from gpunn.formulas.losses import LOSSES
-from gpunn.training.job import Job, Recipe, begin_run
+from gpunn.training.fit import ModelFit, begin_run
+from gpunn.training.hyperparameters import Hyperparameters
 from gpunn.training.loop import FitHooks, train
 from gpunn.training.placement import Placement
 from tests.support import REFERENCE, assert_close, needs_counters, problem, run_python
@@ -41,7 +42,7 @@ class Case:
         X, T = problem(self.rows, self.sizes[0], self.sizes[-1], self.loss)
         return (np.abs(2 * X) if self.stored == "uint8" else X).astype(self.stored), T
 
-    def job(self, where, seed=0, data=None, weights=None, dropout=0.25, **changes):
+    def fit(self, where, seed=0, data=None, weights=None, dropout=0.25, **changes):
         rng, rate = np.random.default_rng(seed), dropout * self.everything
         net = gpunn.Network(
             self.sizes,
@@ -53,18 +54,18 @@ class Case:
             precision=self.precision,
             **where,
         )
-        state, recipe = net._state.copy(), Recipe(self.optimizer, 2, self.batch)
+        state, hyper = net._state.copy(), Hyperparameters(self.optimizer, 2, self.batch)
         X, T = data or self.data()
         if self.everything:
             weights = rng.integers(0, 4, len(T)) / 2 if weights is None else weights
-            recipe = replace(recipe, penalty=0.3, max_norm=0.5)
+            hyper = replace(hyper, penalty=0.3, max_norm=0.5)
             state.input_scaling = rng.uniform(0.5, 1.5, (2, self.sizes[0]))
             if LOSSES[self.loss].classifies:
-                recipe = replace(recipe, label_smoothing=0.1)
+                hyper = replace(hyper, label_smoothing=0.1)
             else:
                 state.target_scaling = rng.uniform(0.5, 1.5, (2, self.sizes[-1]))
-        begin_run(state, replace(recipe, **changes), Placement.of(net), state.generator)
-        return Job(state, Placement.of(net), net._read(X, T, weights, state.parameters.dtype))
+        begin_run(state, replace(hyper, **changes), Placement.of(net), state.generator)
+        return ModelFit(state, Placement.of(net), net._read(X, T, weights, state.parameters.dtype))
 
 
 # Each case is a kernel to compile, so each tries several things at once.
@@ -82,20 +83,20 @@ ODD = CASES["odd widths"]
 TINY = Case((8, 32, 32, 1), "squared_error", "tanh", precision="float32", stored="float32", rows=96, batch=32)
 
 
-def trained(*jobs, callback=None):
-    train(jobs, FitHooks(callback, shows_progress=False, independent=True))
-    assert {job.engine for job in jobs} == {jobs[0].placement.engine}
-    return jobs
+def trained(*fits, callback=None):
+    train(fits, FitHooks(callback, shows_progress=False, independent=True))
+    assert {fit.engine for fit in fits} == {fits[0].placement.engine}
+    return fits
 
 
-def outcome(job):
-    assert job.error is None
-    return [job.state.parameters, job.state.moments, np.array(job.state.progress.history.loss)]
+def outcome(fit):
+    assert fit.error is None
+    return [fit.state.parameters, fit.state.moments, np.array(fit.state.progress.history.loss)]
 
 
-def digest(job):
-    assert all(np.isfinite(part).all() for part in outcome(job))
-    return hashlib.sha256(b"".join(part.tobytes() for part in outcome(job))).hexdigest()
+def digest(fit):
+    assert all(np.isfinite(part).all() for part in outcome(fit))
+    return hashlib.sha256(b"".join(part.tobytes() for part in outcome(fit))).hexdigest()
 
 
 @pytest.fixture
@@ -116,7 +117,7 @@ def test_the_cases_cover_every_activation_and_loss():
 @gpu
 @pytest.mark.parametrize("case", [*CASES.values(), TINY], ids=[*CASES, "float32"])
 def test_whole_runs_match_numpy_without_spills(case, engines):
-    (fused,), (reference,) = trained(case.job(FUSED)), trained(case.job(REFERENCE))
+    (fused,), (reference,) = trained(case.fit(FUSED)), trained(case.fit(REFERENCE))
     assert_close(outcome(fused), outcome(reference), 1e-10 if case.precision == "float64" else 1e-5)
     assert [engine.kernel.local_size_bytes for engine in engines] == [0]
 
@@ -126,24 +127,24 @@ def test_stacked_models_end_as_they_would_alone():
     X, T = ODD.data()
     no_first_batch = np.arange(len(X)) >= ODD.batch
 
-    def jobs(where):
+    def fits(where):
         return [
-            ODD.job(where, 1, epochs=3, schedule="cosine"),
-            ODD.job(where, 2, epochs=1, dropout=0.0, penalty=0.0, max_norm=np.inf),
-            ODD.job(where, 3, (X[:23], T[:23]), optimizer=gpunn.Adam(0.05, beta_1=0.5)),
-            ODD.job(where, 4, weights=no_first_batch, shuffle=False),
+            ODD.fit(where, 1, epochs=3, schedule="cosine"),
+            ODD.fit(where, 2, epochs=1, dropout=0.0, penalty=0.0, max_norm=np.inf),
+            ODD.fit(where, 3, (X[:23], T[:23]), optimizer=gpunn.Adam(0.05, beta_1=0.5)),
+            ODD.fit(where, 4, weights=no_first_batch, shuffle=False),
         ]
 
-    for stacked, alone in zip(trained(*jobs(FUSED)), jobs(REFERENCE)):
+    for stacked, alone in zip(trained(*fits(FUSED)), fits(REFERENCE)):
         assert_close(outcome(stacked), outcome(*trained(alone)))
 
 
 @gpu
 def test_a_diverging_model_spares_its_stack():
     case = CASES["one unit"]
-    wild, tame = trained(case.job(FUSED, optimizer=gpunn.SGD(1e200)), case.job(FUSED))
+    wild, tame = trained(case.fit(FUSED, optimizer=gpunn.SGD(1e200)), case.fit(FUSED))
     assert isinstance(wild.error, gpunn.DivergenceError)
-    assert digest(tame) == digest(*trained(case.job(FUSED)))
+    assert digest(tame) == digest(*trained(case.fit(FUSED)))
 
 
 @gpu
@@ -152,22 +153,22 @@ def test_device_data_is_read_in_its_own_strides():
 
     case = CASES["129 units"]
     X, T = case.data()
-    expected = digest(*trained(case.job(FUSED)))
+    expected = digest(*trained(case.fit(FUSED)))
     columns = [cupy.asfortranarray(cupy.asarray(values)) for values in (X, T)]
     backwards = [cupy.asarray(np.repeat(values[::-1], 2, axis=1))[::-1, ::2] for values in (X, T)]
     for data in (columns, backwards):
-        assert digest(*trained(case.job(FUSED, data=data))) == expected
+        assert digest(*trained(case.fit(FUSED, data=data))) == expected
 
 
 @gpu
 def test_short_launches_and_streaming_give_the_same_bits(monkeypatch, engines):
     case = replace(ODD, rows=150, batch=20)
-    expected = digest(*trained(case.job(FUSED)))
+    expected = digest(*trained(case.fit(FUSED)))
     monkeypatch.setattr(fused_rules, "_MOST_STEPS_PER_LAUNCH", 3)
-    assert digest(*trained(case.job(FUSED))) == expected
-    job = case.job(FUSED)
+    assert digest(*trained(case.fit(FUSED))) == expected
+    fit = case.fit(FUSED)
     monkeypatch.setattr(Gpu, "free_bytes", lambda self: 0)
-    assert digest(*trained(job)) == expected
+    assert digest(*trained(fit)) == expected
     assert [(e.steps_per_call > 3, e.feed.longest_span) for e in engines] == [(1, 8), (0, 8), (0, 1)]
 
 
@@ -176,9 +177,9 @@ def test_short_launches_and_streaming_give_the_same_bits(monkeypatch, engines):
 def test_the_order_of_threads_changes_no_bit():
     code = """
         from tests.engines.test_fused import *
-        print(*(digest(*trained(case.job(FUSED))) for case in (ODD, TINY)))
+        print(*(digest(*trained(case.fit(FUSED))) for case in (ODD, TINY)))
     """
-    expected = [digest(*trained(case.job(FUSED))) for case in (ODD, TINY)]
+    expected = [digest(*trained(case.fit(FUSED))) for case in (ODD, TINY)]
     assert run_python(code, CUDASIM_ORDER="reverse").split() == expected
 
 
@@ -191,9 +192,9 @@ def test_limits_come_from_the_device():
         case = Case((60, 50, 3), "cross_entropy", everything=True, rows=50)
         program = program_for(task_of(case.sizes, 40, 1, "float64"), 64 * 1024)
         assert program.global_gradient and program.shared_bytes > 48 * 1024
-        assert_close(outcome(*trained(case.job(FUSED))), outcome(*trained(case.job(REFERENCE))))
+        assert_close(outcome(*trained(case.fit(FUSED))), outcome(*trained(case.fit(REFERENCE))))
         with pytest.raises(ValueError, match="gives a block 64 KB"):
-            trained(Case((16, 128, 128, 1), "squared_error", precision="float32").job(FUSED))
+            trained(Case((16, 128, 128, 1), "squared_error", precision="float32").fit(FUSED))
     """
     run_python(code, CUDASIM_ARCH="75")
     code = """
@@ -206,17 +207,17 @@ def test_limits_come_from_the_device():
     run_python(code, CUDASIM_ARCH="90")
 
 
-def work_of(jobs):
+def work_of(fits):
     import cudasim
 
     with cudasim.count() as counted:
-        trained(*jobs)
+        trained(*fits)
     return counted
 
 
 def work_of_an_epoch(case, where, models=1):
     """A longer fit's counts less a shorter one's, which takes out the set-up."""
-    short, long = (work_of([case.job(where, s, epochs=n) for s in range(models)]) for n in (2, 3))
+    short, long = (work_of([case.fit(where, s, epochs=n) for s in range(models)]) for n in (2, 3))
     return Counter(long) - Counter(short)
 
 
@@ -236,7 +237,7 @@ def test_an_epoch_is_two_launches_and_less_work_than_graph():
 @needs_counters
 def test_a_stopped_model_costs_next_to_nothing():
     def bytes_read(*epochs):
-        return work_of([TINY.job(FUSED, epochs=n) for n in epochs])["kernel_bytes_read"]
+        return work_of([TINY.fit(FUSED, epochs=n) for n in epochs])["kernel_bytes_read"]
 
     running, stopped = bytes_read(2) - bytes_read(1), bytes_read(2, 1) - bytes_read(1, 1)
     assert running < stopped < 1.25 * running

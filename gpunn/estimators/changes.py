@@ -1,0 +1,66 @@
+"""`set_params` in the middle of a run, in a callback or before `resume`: what can change is followed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from gpunn.errors import warn
+from gpunn.training.fit import ModelFit
+
+if TYPE_CHECKING:
+    from gpunn.estimators.base import BaseMLP
+    from gpunn.estimators.fitting import MLPEstimator
+
+IN_LBFGS = ("max_time", "verbose", "warm_start")
+IN_CALLBACK = (
+    *("learning_rate_init", "learning_rate", "power_t", "momentum", "nesterovs_momentum"),
+    *("beta_1", "beta_2", "epsilon", "alpha", "weight_decay", "max_grad_norm", "dropout", "label_smoothing"),
+    *("batch_size", "shuffle", "max_iter", "max_fun", "tol", "n_iter_no_change", *IN_LBFGS),
+)
+ON_RESUME = (*IN_CALLBACK, "device", "engine", "precision")
+
+
+def changed_parameters(model: MLPEstimator) -> dict[str, Any]:
+    """The present values of those that differ from what the run last took in."""
+    now = model._watched_parameters()
+    return {
+        name: now[name]
+        for name, before in model._fitted_with.items()
+        if name in now and now[name] is not before and not _are_equal(now[name], before)
+    }
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    try:
+        return bool(a == b)
+    except ValueError:  # arrays
+        return repr(a) == repr(b)
+
+
+def refuse_fixed(model: MLPEstimator, allowed: Collection[str], when: str) -> None:
+    for name, value in changed_parameters(model).items():
+        if name.removeprefix("estimator__") not in allowed:
+            raise ValueError(
+                f"{name} was changed from {model._fitted_with[name]!r} to {value!r} {when}, but is fixed for "
+                f"the whole run. Set it back, or start a new fit. What can change: {', '.join(allowed)}."
+            )
+
+
+def follow_parameters(model: BaseMLP, fit: ModelFit, warns_if_over: bool = False) -> None:
+    settings, before = model._settings(), fit.hyperparameters
+    wanted = replace(settings.hyperparameters, loss_scale=before.loss_scale, monitor=before.monitor)
+    if type(wanted.optimizer) is not type(before.optimizer):
+        raise ValueError(
+            f"solver={model.solver!r} cannot take up a run of {before.optimizer._name!r}. Set it back."
+        )
+    fit.state.dropout, was_over = settings.dropout, fit.run.ended
+    if wanted != before:
+        fit.change(wanted)
+        if warns_if_over and was_over and fit.run.ended and replace(wanted, verbose=before.verbose) != before:
+            warn(
+                f"This run had ended at epoch {fit.state.progress.epochs}, and the new parameters do not "
+                "change that, so resume trains nothing. To train on, use warm_start=True and fit."
+            )
+    model._remember_parameters()

@@ -1,0 +1,121 @@
+"""What all our estimators share: predicting from whatever container holds X, and their stored forms."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from functools import cache
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+
+from gpunn.data.arrays import on_host, row_chunks
+from gpunn.estimators.inputs import read_X
+from gpunn.inference.predictor import Predictor, place_rows
+from gpunn.layers.architecture import Array
+from gpunn.state import FORMAT_VERSION, check_version
+from gpunn.storage import files
+from gpunn.storage.files import PathLike
+from gpunn.training import randomness
+
+Finish = Callable[[Predictor, Array, Any], Array]  # (predictor, logits (M, K, B), dtype) → rows
+
+_KEPT_ATTRIBUTES = ("n_features_in_", "feature_names_in_", "classes_", "_sparse_labels")
+
+
+def encode_parameter(value: Any) -> Any:
+    if isinstance(value, np.random.RandomState | np.random.Generator):
+        return {"RandomState": randomness.state_of(randomness.generator_for(value))}
+    if isinstance(value, Mapping):
+        return {"mapping": dict(value)}
+    other_sequence = isinstance(value, Collection) and not isinstance(value, str | list | tuple | np.ndarray)
+    return tuple(value) if other_sequence else value
+
+
+def decode_parameter(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return value["mapping"] if "mapping" in value else randomness.restored(value["RandomState"])
+
+
+@cache
+def _parameter_names(cls: type) -> list[str]:
+    own = next(base for base in cls.__mro__ if "_kind" in vars(base))  # not a user's subclass
+    return [name for name in inspect.signature(own).parameters if name != "estimator"]
+
+
+class Estimator(BaseEstimator):
+    _kind: ClassVar[str]  # its name in a model file
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _check_fitted(self) -> None:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
+
+    def _predictor(self) -> tuple[Predictor, str]:
+        """The networks, and the `device` that they were asked to run on."""
+        raise NotImplementedError
+
+    def _map(self, X: Any, finish: Finish, layer: int = 0) -> Array:
+        predictor, device = self._predictor()
+
+        def of(rows: Any, first_row: int = 0) -> Array:
+            rows = read_X(self, rows, reset=False)
+            dtype = predictor.output_type(rows)
+            return predictor.map(device, rows, lambda u: finish(predictor, u, dtype), layer, first_row)
+
+        if not (hasattr(X, "columns") and on_host(X) and len(X)):
+            return of(X)
+        result = None
+        for chunk in row_chunks(X):  # a whole DataFrame would be copied on its way into one array
+            rows = X if chunk.stop >= len(X) and not chunk.start else getattr(X, "iloc", X)[chunk]
+            result = place_rows(result, chunk, of(rows, chunk.start), X)
+        return result
+
+    def to_onnx(self, path: PathLike) -> None:
+        """Write an ONNX graph that takes `X` with any number of rows; docs/saving.md names its outputs."""
+        from gpunn.storage.onnx_export import export
+
+        export(path, self._predictor()[0].states, getattr(self, "classes_", None), squeezes=True)
+
+    def save(self, path: PathLike, optimizer: bool = True) -> None:
+        """Write one safetensors file, atomically. `optimizer=False` keeps only what prediction needs."""
+        files.write(path, self._encode(optimizer))
+
+    def _parameters(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _parameter_names(type(self))}
+
+    def _encode(self, optimizer: bool) -> dict[str, Any]:
+        """The fitted model as JSON values and arrays; `_decode` is the inverse."""
+        raise NotImplementedError
+
+    def _encode_own(self) -> dict[str, Any]:
+        """Its kind, plain parameters, and what it knows of the data."""
+        self._check_fitted()
+        parameters = {name: encode_parameter(value) for name, value in self._parameters().items()}
+        attributes = {name: vars(self)[name] for name in _KEPT_ATTRIBUTES if name in vars(self)}
+        return {"kind": self._kind, "parameters": parameters, "attributes": attributes}
+
+    @classmethod
+    def _decode_own(cls, encoded: dict[str, Any]) -> Self:
+        model = cls(**{name: decode_parameter(value) for name, value in encoded["parameters"].items()})
+        model.__dict__.update(
+            {name: value for name, value in encoded["attributes"].items() if name in _KEPT_ATTRIBUTES}
+        )
+        return model
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_format_version": FORMAT_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version(state["_format_version"], "This pickle")
+        for name, parameter in inspect.signature(type(self)).parameters.items():
+            if parameter.default is not parameter.empty:  # for a parameter that is newer than the pickle
+                self.__dict__[name] = parameter.default
+        self.__dict__.update({name: value for name, value in state.items() if name != "_format_version"})

@@ -1,0 +1,102 @@
+"""Several processes that train one model, each on its own shard of the rows.
+
+They meet in three places: the data's summaries, which `Rows.total` adds up; this wrapper round the loop,
+which has them start alike and agree on what to do next; and the step's all-reduce of the gradient.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpunn.data.summary import Summary
+from gpunn.engines.backend import choose_device
+from gpunn.engines.device import Device
+from gpunn.engines.ops import Stack
+from gpunn.training.all_reduce import all_reduce, forgetting_nccl_on_failure, machine
+from gpunn.training.checkpoint import Checkpoint
+from gpunn.training.fit import ModelFit
+from gpunn.training.loop import FitHooks, Loop
+from gpunn.training.ranks import Ranks
+from gpunn.training.trainer import Trainer
+
+
+class DistributedLoop(Loop):
+    """Only rank 0 prints and writes the checkpoint."""
+
+    def __init__(self, fits: Sequence[ModelFit], hooks: FitHooks, ranks: Ranks) -> None:
+        super().__init__(fits, replace(hooks, shows_progress=hooks.shows_progress and not ranks.rank))
+        self._ranks = ranks
+
+    def run(self) -> None:
+        self._check_alike()
+        for fit in self.fits:  # every rank starts from rank 0's model, whatever its own seed drew
+            state, run = fit.state, fit.run
+            start = state.parameters, state.moments, state.steps, state.progress, run.dropout_seed
+            start = self._ranks.gather(None if self._ranks.rank else start)[0]
+            state.parameters[...], state.moments, state.steps, state.progress, run.dropout_seed = start
+        with forgetting_nccl_on_failure(self._ranks):
+            super().run()
+
+    def _check_alike(self) -> None:
+        fits = self.fits
+        agreed = {
+            "Whether there is a checkpoint": self.hooks.checkpoint is not None,
+            "The network": {(f.state.architecture, f.state.dropout, f.placement.precision) for f in fits},
+            "The settings": {replace(fit.hyperparameters, verbose=False) for fit in fits},
+        }
+        self._ranks.sum(Summary(0, agreed))
+
+    def _call_back(self, fits: Sequence[ModelFit]) -> bool:
+        if changed := super()._call_back(fits):
+            self._check_alike()
+        return changed
+
+    def _report(self, fits: Sequence[ModelFit]) -> None:
+        if self._ranks.rank:
+            for fit in fits:
+                fit.lines.clear()
+        super()._report(fits)
+
+    def _any(self, flag: bool) -> bool:
+        return any(self._ranks.gather(flag))
+
+    def _device(self, fit: ModelFit) -> Device:
+        machines, rank = self._ranks.gather(machine()), self._ranks.rank
+        return choose_device(fit.placement.device, fit.rows.data.X, machines[:rank].count(machines[rank]))
+
+    def _stack_size(self, fits: Sequence[ModelFit], device: Device) -> int:
+        return int(min(self._ranks.gather(super()._stack_size(fits, device))))
+
+    def _trainer(self, fits: Sequence[ModelFit], device: Device) -> Trainer:
+        return DistributedTrainer(fits, device, self._ranks)
+
+    def _save(self, checkpoint: Checkpoint, is_last: bool) -> None:
+        for fit in self.fits:
+            fit.run.other_ranks = []
+            runs = self._ranks.gather(fit.run)
+            fit.run.other_ranks = [] if self._ranks.rank else runs[1:]
+        if self._ranks.rank:
+            checkpoint.postpone(checkpoint.interval)
+        else:
+            checkpoint.save(is_last)
+
+
+class DistributedTrainer(Trainer):
+    def __init__(self, fits: Sequence[ModelFit], device: Device, ranks: Ranks) -> None:
+        self._ranks, self._all_reduce = ranks, all_reduce(ranks, device)
+        super().__init__(fits, device)
+        self._longest = max(ranks.gather(self._longest))  # so that all take the same number of steps
+
+    def _stack_of(self, fits: Sequence[ModelFit]) -> Stack:
+        stack = super()._stack_of(fits)
+        stack.first_row, stack.all_reduce = self._ranks.rank * self._batches.batch, self._all_reduce
+        return stack
+
+    def _time_left(self, running: list[int]) -> float:
+        return math.inf  # the ranks can agree to stop only between epochs
+
+    def _seconds_since(self, started: float) -> float:
+        return float(max(self._ranks.gather(time.perf_counter() - started)))

@@ -1,0 +1,208 @@
+"""One model's fit: its state and rows, and what the end of each epoch does to its schedule and stopping."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gpunn.data.arrays import is_sparse
+from gpunn.data.reading import check_some_weight
+from gpunn.data.rows import Rows
+from gpunn.engines.device import weight_type
+from gpunn.errors import DivergenceError
+from gpunn.layers.architecture import Array
+from gpunn.state import State, TrainingRun
+from gpunn.training.hyperparameters import Hyperparameters
+from gpunn.training.placement import Placement
+from gpunn.training.randomness import dropout_seed
+
+_LOWEST_ADAPTIVE_RATE = 1e-6
+
+
+def begin_run(
+    state: State, hyperparameters: Hyperparameters, placement: Placement, generator: dict[str, Any]
+) -> TrainingRun:
+    """Ready `state`, which the fit owns, for a new run. Moments of the same kind of optimizer are kept."""
+    optimizer, progress = hyperparameters.optimizer, state.progress
+    if state.optimizer != optimizer._name:
+        state.optimizer, state.steps, progress.initial_rate = optimizer._name, 0, 0.0
+        state.moments = np.zeros(
+            (optimizer._moments, len(state.parameters)), weight_type(placement.precision)
+        )
+    if progress.initial_rate != optimizer.learning_rate:
+        progress.rate = progress.initial_rate = optimizer.learning_rate
+    progress.epochs = 0
+    state.run = TrainingRun(hyperparameters.encode(), generator, dropout_seed(generator, progress.rows_seen))
+    return state.run
+
+
+@dataclass(eq=False)
+class ModelFit:
+    """Trains `state` in place, from where its run stands."""
+
+    state: State
+    placement: Placement
+    given: Rows
+    given_validation: Rows | None = None
+    model: Any = None  # the estimator that will show the result
+    earlier_parameters: Array = None  # the buffer of the model that this goes on from
+    is_partial: bool = False  # one epoch of partial_fit
+    engine: str = ""  # that ran it
+    error: DivergenceError | None = None
+    lines: list[str] = field(default_factory=list)  # of a verbose fit, not yet printed
+
+    def __post_init__(self) -> None:
+        state, dtype = self.state, weight_type(self.placement.precision)
+        assert state.run is not None
+        state.parameters = state.parameters.astype(dtype, copy=False)
+        state.moments = state.moments.astype(dtype, copy=False)
+        self.run = state.run
+        self.first_generator = self.run.generator
+        self.hyperparameters = Hyperparameters.decode(self.run.recipe)
+        self.rows = self.given.subset(self.run.rows)
+        split = self.run.validation_rows
+        self.validation = self.given_validation if split is None else self.given.subset(split)
+        check_some_weight("sample_weight", self.rows.total_weight)
+        if self.validation:
+            check_some_weight("the validation rows' weight", self.validation.total_weight)
+
+    def stack_key(self) -> Hashable:
+        """Fits with equal keys can train as one stack."""
+        hyper, data = self.hyperparameters, self.rows.data
+        forms = is_sparse(data.X), data.targets.ndim, self.validation and is_sparse(self.validation.data.X)
+        if hyper.lbfgs_evaluations:
+            return self
+        return self.state.architecture, self.placement, self.state.optimizer, hyper.batch_size, forms
+
+    def change(self, hyperparameters: Hyperparameters) -> None:
+        """Go on under other hyperparameters, between two epochs. They may end or reopen the run."""
+        progress, rate = self.state.progress, hyperparameters.optimizer.learning_rate
+        if (rate, hyperparameters.schedule) != (progress.initial_rate, self.hyperparameters.schedule):
+            progress.rate = progress.initial_rate = rate
+        self.hyperparameters, self.run.recipe = hyperparameters, hyperparameters.encode()
+        if self.run.ended in (None, "epochs", "time", "converged") and self.state.optimizer:
+            self.run.ended = None
+            self._plan_next_epoch()
+        if not self.run.ended and hyperparameters.monitor != "training":
+            if not self.validation:
+                raise ValueError(
+                    "This run had ended, and no longer holds its validation split. "
+                    "To train on from its weights, use warm_start=True and fit."
+                )
+            if self.run.best_parameters is None:  # a run that had ended holds its best epoch's weights
+                self.run.best_parameters = self.state.parameters.copy()
+
+    def take_weights(self, shown: State) -> None:
+        """Those of the model's state after a callback, which may have assigned to them."""
+        state = self.state
+        if shown.architecture != state.architecture:
+            raise ValueError("A callback changed the layers' sizes, which are fixed for the whole run.")
+        if shown.input_scaling is not state.input_scaling or shown.target_scaling is not state.target_scaling:
+            raise ValueError("A callback assigned to scaling_, which is fixed for the whole run.")
+        state.parameters[...] = shown.parameters
+
+    def diverge(self) -> None:
+        hyper, state = self.hyperparameters, self.state
+        cures = []
+        if not hyper.lbfgs_evaluations:
+            cures.append(f"lower the learning rate (now {hyper.optimizer.learning_rate:g})")
+        if state.input_scaling is None:
+            how = " (standardize=True does so)" if self.model is not None else ""
+            cures.append(f"bring inputs and targets to a scale near 1{how}")
+        if self.model is not None and not hyper.lbfgs_evaluations:
+            cures.append("set max_grad_norm" if hyper.max_norm == math.inf else "lower max_grad_norm")
+        advice = ", or ".join(cures) or "use solver='adam'"
+        self.run.ended = "diverged"
+        self.error = DivergenceError(
+            f"The loss diverged in epoch {max(1, state.progress.epochs)}. {advice[0].upper()}{advice[1:]}."
+        )
+
+    def end_epoch(
+        self, loss: float, validation: tuple[float, float] | None, rows: int, seconds: float
+    ) -> bool:
+        """Record an epoch and decide what follows. Returns whether its weights are the ones to keep."""
+        progress, history = self.state.progress, self.state.progress.history
+        progress.epochs += 1
+        if not math.isfinite(loss):
+            self.diverge()
+            return False
+        progress.rows_seen += rows
+        self.run.seconds += seconds
+        history.loss.append(loss)
+        history.seconds.append(seconds)
+        self.say(f"Iteration {progress.epochs}, loss = {loss:.8f}")
+        if validation:
+            history.validation_loss.append(validation[0])
+            history.validation_score.append(validation[1])
+            self.say(f"Validation score: {validation[1]:f}")
+        is_best = self._count_stale(loss, validation)
+        self._plan_next_epoch()
+        return is_best
+
+    def _plan_next_epoch(self) -> None:
+        progress, hyper = self.state.progress, self.hyperparameters
+        if hyper.schedule == "invscaling":
+            progress.rate = progress.initial_rate / (progress.rows_seen + 1) ** hyper.power_t
+        # The training loss is noisy while a cosine schedule's rate is high, and falls again as that does.
+        runs_to_end = hyper.schedule == "cosine" and hyper.monitor == "training"
+        if progress.stale_epochs > hyper.patience and not runs_to_end:
+            self._stall()
+        if not self.run.ended and self.run.seconds >= hyper.max_time:
+            self.run.ended = "time"
+        if not self.run.ended and progress.epochs >= hyper.epochs:
+            self.run.ended = "epochs"
+
+    def _count_stale(self, loss: float, validation: tuple[float, float] | None) -> bool:
+        progress, hyper = self.state.progress, self.hyperparameters
+        if hyper.monitor == "training" or not validation:
+            stale, is_best = loss > progress.best_loss - hyper.tol, False
+            progress.best_loss = min(progress.best_loss, loss)
+        else:
+            merit = validation[1] if hyper.monitor == "score" else -validation[0]
+            stale, is_best = (
+                not merit >= progress.best_validation + hyper.tol,
+                merit > progress.best_validation,
+            )
+            progress.best_validation = max(progress.best_validation, merit)
+        progress.stale_epochs = progress.stale_epochs + 1 if stale else 0
+        return is_best
+
+    def _stall(self) -> None:
+        progress, hyper = self.state.progress, self.hyperparameters
+        watched = "training loss" if hyper.monitor == "training" else f"validation {hyper.monitor}"
+        stalled = (
+            f"The {watched} has gained less than tol={hyper.tol:g} in {progress.stale_epochs} epochs running"
+        )
+        if hyper.schedule == "adaptive" and progress.rate > _LOWEST_ADAPTIVE_RATE:
+            progress.rate, progress.stale_epochs = progress.rate / 5, 0
+            self.say(f"{stalled}: the learning rate is now {progress.rate:g}.")
+        else:
+            self.run.ended = "converged"
+            self.say(f"{stalled}: stopping.")
+
+    def say(self, line: str) -> None:
+        if self.hyperparameters.verbose:
+            self.lines.append(line)
+
+    def keep_best(self) -> None:
+        if self.run.best_parameters is not None:
+            self.state.parameters[...], self.run.best_parameters = self.run.best_parameters, None
+
+    def finish(self) -> None:
+        """Drop what only a run in progress needs, and keep its best epoch."""
+        run, state = self.run, self.state
+        self.keep_best()
+        run.rows = run.validation_rows = run.shuffle = None
+        run.other_ranks = []
+        state.run = run if run.fingerprint and run.ended else None  # an epoch cut short cannot be resumed
+
+    def keep_buffer(self) -> None:
+        """Move the result into the buffer that the fit began from, so that views of that stay live."""
+        earlier = self.earlier_parameters
+        if earlier is not None and earlier.dtype == self.state.parameters.dtype:
+            earlier[...] = self.state.parameters
+            self.state.parameters = earlier

@@ -1,0 +1,44 @@
+"""How a model is trained. A checkpoint stores these fields by name, under "recipe"."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpunn import checks
+from gpunn.optimizers import OPTIMIZERS, Optimizer
+
+SCHEDULES = ("constant", "invscaling", "adaptive", "cosine")
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    optimizer: Optimizer
+    epochs: int
+    batch_size: int
+    shuffle: bool = True
+    penalty: float = 0.0  # α of ½ α ‖weights‖², which each batch divides by its weight
+    max_norm: float = math.inf
+    label_smoothing: float = 0.0
+    loss_scale: float = 1.0  # of the loss as reported, not of its gradient
+    schedule: str = "constant"
+    power_t: float = 0.5
+    monitor: str = "training"  # or the validation's score or loss, whose best epoch is then kept
+    tol: float = 0.0
+    patience: float = math.inf  # stale epochs that are put up with
+    max_time: float = math.inf
+    verbose: bool = False
+    lbfgs_evaluations: int = 0  # if any, L-BFGS takes the optimizer's place, and an epoch is its iteration
+
+    def encode(self) -> dict[str, Any]:
+        return vars(self) | {"optimizer": {"name": self.optimizer._name, **vars(self.optimizer)}}
+
+    @classmethod
+    def decode(cls, encoded: dict[str, Any]) -> Hyperparameters:
+        settings = dict(encoded["optimizer"])
+        decoded = replace(cls(**encoded), optimizer=OPTIMIZERS[settings.pop("name")](**settings))
+        checks.whole_number("epochs", decoded.epochs)
+        checks.whole_number("batch_size", decoded.batch_size)
+        checks.one_of("schedule", decoded.schedule, SCHEDULES)
+        return decoded
