@@ -273,7 +273,7 @@ def test_log_probabilities_stay_finite():
         (lambda: regressor(loss="l1").fit(X, Y), "loss='l1' is unknown.*'absolute_error'"),
         (lambda: regressor(loss="poisson").fit(X, Y), "loss='poisson' needs targets of 0 or more"),
         (lambda: regressor(quantile=1).fit(X, Y), "quantile=1"),
-        (lambda: regressor(hidden_layer_sizes=(4, 0)).fit(X, Y), "hidden_layer_sizes=0"),
+        (lambda: regressor(hidden_layer_sizes=(4, 0)).fit(X, Y), r"hidden_layer_sizes\[1\]=0"),
         (lambda: regressor(dropout=[0.1, 0.1]).fit(X, Y), "2 entries for 1 hidden"),
         (lambda: regressor(solver="lbfgs", dropout=0.1).fit(X, Y), "dropout=0.1 needs solver='adam'"),
         (
