@@ -1,15 +1,17 @@
-"""The optimizers: their settings beside their rule. The CUDA twins are in kernels/optimizers.cuh."""
+"""The optimizers: their settings beside their rule, which is a formula that every engine prints."""
 
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, TypeAlias
+from functools import cache
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from gpunn import checks
-from gpunn.engines.numpy.calls import Calls
-from gpunn.engines.ops import Setting
+from gpunn.engines.ops import Plan, Setting, Stack
+from gpunn.engines.program import Update
+from gpunn.formulas.formula import Formula
 from gpunn.layers.architecture import Array
 
 
@@ -34,6 +36,7 @@ class SGD:
 
     _name: ClassVar[str] = "sgd"
     _moments: ClassVar[int] = 1
+    _columns: ClassVar = Setting.MOMENTUM, Setting.LOOKAHEAD, Setting.NESTEROV
 
     def __post_init__(self) -> None:
         _keep_checked(self, "learning_rate", closed="neither")
@@ -42,21 +45,22 @@ class SGD:
         object.__setattr__(self, "nesterov", checks.flag("nesterov", self.nesterov))
 
     def _settings(self) -> dict[Setting, float]:
-        return {Setting.MOMENTUM: self.momentum, Setting.NESTEROV: self.nesterov}
+        return {
+            Setting.MOMENTUM: self.momentum,
+            Setting.NESTEROV: self.nesterov,
+            Setting.LOOKAHEAD: self.momentum if self.nesterov else 1.0,
+        }
 
     @staticmethod
     def _correction(settings: Array, steps: Array) -> Array:
         return 1.0
 
     @staticmethod
-    def _record(do: Calls, theta: Array, g: Array, moments: Array, settings: Array, descent: Array) -> None:
-        """`descent` is −r."""
-        momentum, velocity = float(settings[Setting.MOMENTUM]), moments[0]
-        do.scale(velocity, momentum)
-        do.add_multiple(velocity, descent, g)
-        do.add_multiple(theta, momentum if settings[Setting.NESTEROV] else 1.0, velocity)
-        if settings[Setting.NESTEROV]:
-            do.add_multiple(theta, descent, g)
+    def _rule(theta: Any, g: Any, moments: list[Any], descent: Any, settings: list[Any]) -> list[Any]:
+        """The new Θ and moments. `descent` is −r."""
+        (velocity,), (momentum, lookahead, nesterov) = moments, settings
+        velocity = momentum * velocity + descent * g
+        return [theta + lookahead * velocity + (nesterov * descent) * g, velocity]
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,7 @@ class Adam:
 
     _name: ClassVar[str] = "adam"
     _moments: ClassVar[int] = 2
+    _columns: ClassVar = Setting.MOMENTUM, Setting.FORGET_1, Setting.BETA_2, Setting.FORGET_2, Setting.EPSILON
 
     def __post_init__(self) -> None:
         _keep_checked(self, "learning_rate", closed="neither")
@@ -87,7 +92,8 @@ class Adam:
         _keep_checked(self, "weight_decay")
 
     def _settings(self) -> dict[Setting, float]:
-        return {Setting.MOMENTUM: self.beta_1, Setting.BETA_2: self.beta_2, Setting.EPSILON: self.epsilon}
+        values = self.beta_1, 1 - self.beta_1, self.beta_2, 1 - self.beta_2, self.epsilon
+        return dict(zip(self._columns, values))
 
     @staticmethod
     def _correction(settings: Array, steps: Array) -> Array:
@@ -97,17 +103,43 @@ class Adam:
         return np.sqrt(second) / first
 
     @staticmethod
-    def _record(do: Calls, theta: Array, g: Array, moments: Array, settings: Array, descent: Array) -> None:
-        """`descent` is −r with the correction. Overwrites g."""
-        beta_1, beta_2 = float(settings[Setting.MOMENTUM]), float(settings[Setting.BETA_2])
-        m, v = moments
-        do.scale(m, beta_1)
-        do.add_multiple(m, 1 - beta_1, g)
-        do.scale(v, beta_2)
-        do.add_multiple(v, 1 - beta_2, do(np.square, g, out=g))
-        do(np.add, do(np.sqrt, v, out=g), float(settings[Setting.EPSILON]), out=g)
-        do.add_multiple(theta, descent, do(np.divide, m, g, out=g))
+    def _rule(theta: Any, g: Any, moments: list[Any], descent: Any, settings: list[Any]) -> list[Any]:
+        """The new Θ and moments. `descent` is −r with the correction."""
+        (m, v), (beta_1, forget_1, beta_2, forget_2, epsilon) = moments, settings
+        m = beta_1 * m + forget_1 * g
+        v = beta_2 * v + forget_2 * (g * g)
+        return [theta + descent * (m / (np.sqrt(v) + epsilon)), m, v]
 
 
 Optimizer: TypeAlias = SGD | Adam
 OPTIMIZERS: dict[str, type[Optimizer]] = {SGD._name: SGD, Adam._name: Adam}
+
+
+def update_op(stack: Stack) -> Update:
+    """Weight decay, the optimizer's rule and the moving average as one formula, less what no model uses."""
+    decays = bool(stack.settings[:, Setting.WEIGHT_DECAY].any())
+    has_rates = any(segment.rate != 1 for segment in stack.architecture.layout.segments)
+    return _update_op(stack.optimizer, decays, has_rates, stack.averages, stack.penalised, stack.clipped)
+
+
+@cache
+def _update_op(
+    name: str, decays: bool, has_rates: bool, averages: bool, penalised: bool, clipped: bool
+) -> Update:
+    optimizer = OPTIMIZERS[name]
+    count = optimizer._moments + averages
+    columns = (Plan.STEP_SIZE, Plan.RATE, Plan.AVERAGE_WEIGHT, Setting.WEIGHT_DECAY, *optimizer._columns)
+
+    def update(theta: Any, weight: Any, g: Any, factor: Any, *others: Any) -> list[Any]:
+        moments = list(others[:count])
+        step_size, rate, average_weight, weight_decay, *settings = others[count:]
+        if has_rates:
+            step_size, rate = factor * step_size, factor * rate
+        if decays:
+            theta = theta + (-rate * weight_decay) * weight
+        theta, *moved = optimizer._rule(theta, g, moments[: optimizer._moments], -step_size, settings)
+        if averages:
+            moved.append((1 - average_weight) * moments[-1] + average_weight * theta)
+        return [theta, *moved]
+
+    return Update(Formula.trace(update, 4 + count + len(columns)), count, columns, penalised, clipped)

@@ -45,6 +45,29 @@ class Ops(Protocol):
         """Move every parameter of each model that has a batch at this step."""
 
 
+class Runner(Protocol):
+    """A recorded step bound to buffers on a device. `Device.ops` gives one, for passes outside training."""
+
+    stack: Stack
+    batch: int
+    program: Any
+    flat_gradient: Array  # (M, P)
+
+    def bind(self, step: Any) -> None:
+        """Record a function of layers/steps.py in this device's style, and allocate its buffers."""
+
+    def array(self, value: Any) -> Array:
+        """A value of the program as a view (M, units, batch or more), to be read or written."""
+
+    def replay(self, first_op: int = 0) -> None: ...
+
+    def count_first(self, rows: int) -> None:
+        """Without a gather: give the batch's first rows a weight of 1, and the others none."""
+
+    def take_totals(self) -> Array:
+        """The sums since the last call, (M, `Total`), on the host."""
+
+
 class Plan(IntEnum):
     """The columns of an epoch's plan, (S, M, columns): all that changes from one step to the next."""
 
@@ -53,6 +76,7 @@ class Plan(IntEnum):
     RATE = 2  # the learning rate
     STEP_SIZE = 3  # the learning rate with Adam's bias correction
     KEY = 4  # the 32-bit dropout key
+    AVERAGE_WEIGHT = 5  # what this step's weights count for in their moving average
 
 
 class Setting(IntEnum):
@@ -65,6 +89,10 @@ class Setting(IntEnum):
     NESTEROV = 4
     BETA_2 = 5
     EPSILON = 6
+    FORGET_1 = 7  # 1 − β₁, worked out in float64
+    FORGET_2 = 8
+    LOOKAHEAD = 9  # the momentum for Nesterov's step, else 1
+    AVERAGING = 10  # the decay of the weights' moving average; 0 for none
 
 
 class Total(IntEnum):
@@ -84,13 +112,14 @@ class Stack:
     parameters: Array  # (M, P)
     precision: str = "float32"  # of the products' operands
     optimizer: str | None = None
-    moments: Array = None  # (moments, M, P)
+    moments: Array = None  # (moments, M, P): the optimizer's, and last, if it `averages`, the moving average
     settings: Array = None
     dropout: Array = None  # (M, L − 1) rates
     input_scaling: Array = None  # (M, 2, inputs): the gather gives (x − [0]) · [1]
     target_scaling: Array = None  # (M, 2, K), likewise
     first_row: int = 0  # where this process's rows start in a batch that several share
     all_reduce: Callable[[Array], None] | None = None  # sums a buffer over the processes, in place
+    score_scale: Array = None  # (M, K): what each output's squared error counts for in the score
 
     @property
     def models(self) -> int:
@@ -107,6 +136,15 @@ class Stack:
     @property
     def clipped(self) -> bool:
         return bool(np.isfinite(self.settings[:, Setting.MAX_NORM]).any())
+
+    @property
+    def averages(self) -> bool:
+        return bool(self.settings[:, Setting.AVERAGING].any())
+
+    def constant(self, name: str) -> Array:
+        """A map's `Constant`, (M, K) in float64 on the host."""
+        values = self.architecture.loss_parameter if name == "loss_parameter" else self.score_scale
+        return np.full((self.models, self.architecture.sizes[-1]), values, np.float64)
 
     def drops(self, layer: int) -> bool:
         return self.dropout is not None and bool(self.dropout[:, layer - 1].any())

@@ -1,111 +1,123 @@
-"""The hidden activations: a(u) beside a′(u). Their CUDA twins are in kernels/activations.cuh."""
+"""The activations. Each returns a(u) and a′(u); a new one needs nothing outside this file."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gpunn import checks
-from gpunn.engines.numpy.calls import Calls
-from gpunn.layers.architecture import Array
+from gpunn.formulas.derived import Derived
+from gpunn.formulas.tracing import expit, ndtr
 
 LEAK = 0.01
 
 
-class Activation(NamedTuple):
-    value: Callable[[Calls, Array, Array], object]  # (do, u, h): writes h = a(u)
-    slope: Callable[[Calls, Array, Array], Array]  # (do, u, h): returns a′(u) in scratch, and writes neither
-    kinked: bool = False  # a′ jumps at 0
+class Activation(Derived):
+    """An activation of your own. Pass it wherever an activation's name goes.
+
+    function : callable
+        Takes an array u and returns a(u) and a′(u), in plain NumPy that works on each value by itself.
+        The derivative is checked against central differences at once.
+
+    >>> @Activation
+    ... def softsign(u):
+    ...     return u / (1 + abs(u)), 1 / (1 + abs(u)) ** 2
+    """
+
+    _arguments = ("u",)
 
 
-def _relu(do: Calls, u: Array, h: Array) -> None:
-    do(np.maximum, u, do.scratch(u, "zeros"), out=h)  # an array of zeros is vectorised, a scalar is not
+ACTIVATIONS: dict[str, Activation] = {}
 
 
-def _relu_slope(do: Calls, u: Array, h: Array) -> Array:
-    return do.copy(do(np.greater_equal, u, 0.0, out=do.scratch(u, dtype=bool)), out=do.scratch(u))
+def built_in(function: Callable[[Any], tuple[Any, Any]]) -> Activation:
+    return ACTIVATIONS.setdefault(function.__name__, Activation._built_in(function))
 
 
-def _leaky_relu(do: Calls, u: Array, h: Array) -> None:
-    do(np.maximum, u, do(np.multiply, u, LEAK, out=h), out=h)
+@built_in
+def relu(u: Any) -> tuple[Any, Any]:
+    return np.maximum(u, 0), u >= 0
 
 
-def _leaky_relu_slope(do: Calls, u: Array, h: Array) -> Array:
-    return do(np.maximum, _relu_slope(do, u, h), LEAK, out=do.scratch(u))
+@built_in
+def sigmoid(u: Any) -> tuple[Any, Any]:
+    h = expit(u)
+    return h, h * (1 - h)
 
 
-def sigmoid(do: Calls, u: Array, h: Array) -> Array:
-    do(np.exp, do(np.negative, u, out=h), out=h)
-    return do(np.reciprocal, do(np.add, h, 1.0, out=h), out=h)
+@built_in
+def tanh(u: Any) -> tuple[Any, Any]:
+    h = np.tanh(u)
+    return h, 1 - h * h
 
 
-def _sigmoid_slope(do: Calls, u: Array, h: Array) -> Array:
-    slope = do(np.square, h, out=do.scratch(u))
-    return do(np.subtract, h, slope, out=slope)
+@built_in
+def identity(u: Any) -> tuple[Any, Any]:
+    return u, 1
 
 
-def _tanh(do: Calls, u: Array, h: Array) -> None:
-    do(np.tanh, u, out=h)
+@built_in
+def leaky_relu(u: Any) -> tuple[Any, Any]:
+    return np.maximum(u, LEAK * u), np.maximum(u >= 0, LEAK)
 
 
-def _tanh_slope(do: Calls, u: Array, h: Array) -> Array:
-    slope = do(np.square, h, out=do.scratch(u))
-    return do(np.subtract, np.ones((), u.dtype), slope, out=slope)
+@built_in
+def gelu(u: Any) -> tuple[Any, Any]:
+    cdf = ndtr(u)
+    density = np.exp(u * u * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return u * cdf, cdf + u * density
 
 
-def _identity(do: Calls, u: Array, h: Array) -> None:
-    do(np.positive, u, out=h)
+@built_in
+def silu(u: Any) -> tuple[Any, Any]:
+    gate = expit(u)
+    return u * gate, gate * (1 + u * (1 - gate))
 
 
-def _identity_slope(do: Calls, u: Array, h: Array) -> Array:
-    return np.ones((), u.dtype)
+@built_in
+def elu(u: Any) -> tuple[Any, Any]:
+    below = np.expm1(np.minimum(u, 0))
+    return np.maximum(u, 0) + below, below + 1
 
 
-def _normal_cdf(do: Calls, u: Array, out: Array) -> Array:
-    from scipy.special import ndtr  # slow to import, and few models need it
-
-    return do(ndtr, u, out=out)
-
-
-def _gelu(do: Calls, u: Array, h: Array) -> None:
-    do(np.multiply, u, _normal_cdf(do, u, h), out=h)  # u Φ(u)
+@built_in
+def softplus(u: Any) -> tuple[Any, Any]:
+    return np.logaddexp(u, 0), expit(u)
 
 
-def _gelu_slope(do: Calls, u: Array, h: Array) -> Array:
-    slope = do(np.square, u, out=do.scratch(u))  # Φ(u) + u φ(u)
-    do(np.exp, do(np.multiply, slope, -0.5, out=slope), out=slope)
-    do(np.multiply, do(np.multiply, slope, u, out=slope), 1 / math.sqrt(2 * math.pi), out=slope)
-    return do(np.add, slope, _normal_cdf(do, u, do.scratch(u, "gate")), out=slope)
+@built_in
+def mish(u: Any) -> tuple[Any, Any]:
+    gate = np.tanh(np.logaddexp(u, 0))
+    return u * gate, gate + u * (1 - gate * gate) * expit(u)
 
 
-def _silu(do: Calls, u: Array, h: Array) -> None:
-    do(np.multiply, u, sigmoid(do, u, h), out=h)  # u σ(u)
+@built_in
+def sine(u: Any) -> tuple[Any, Any]:
+    return np.sin(u), np.cos(u)
 
 
-def _silu_slope(do: Calls, u: Array, h: Array) -> Array:
-    gate = sigmoid(do, u, do.scratch(u, "gate"))  # σ(u) + h (1 − σ(u))
-    slope = do(np.subtract, np.ones((), u.dtype), gate, out=do.scratch(u))
-    return do(np.add, do(np.multiply, slope, h, out=slope), gate, out=slope)
+def activation_function(activation: str | Activation) -> Activation:
+    return ACTIVATIONS[activation] if isinstance(activation, str) else activation
 
 
-ACTIVATIONS = {
-    "relu": Activation(_relu, _relu_slope, kinked=True),
-    "sigmoid": Activation(sigmoid, _sigmoid_slope),
-    "tanh": Activation(_tanh, _tanh_slope),
-    "identity": Activation(_identity, _identity_slope),
-    "leaky_relu": Activation(_leaky_relu, _leaky_relu_slope, kinked=True),
-    "gelu": Activation(_gelu, _gelu_slope),
-    "silu": Activation(_silu, _silu_slope),
-}
-_SPELLINGS = {**{name: name for name in ACTIVATIONS}, "logistic": "sigmoid"}
+def read_activation(name: str, value: object) -> str | Activation:
+    """The table's name for it, or the user's own `Activation`."""
+    if isinstance(value, Activation):
+        return value
+    if callable(value):
+        raise ValueError(
+            f"{name}={value!r} is not a gpunn.Activation. Wrap a function that returns a(u) and a′(u) in one."
+        )
+    known = checks.one_of(name, value, [*ACTIVATIONS, "logistic"])
+    return "sigmoid" if known == "logistic" else known
 
 
-def activation_names(activation: object, hidden_layers: int) -> tuple[str, ...]:
-    """The table's name for each hidden layer, from one name or one a layer."""
+def activation_names(activation: object, hidden_layers: int) -> tuple[str | Activation, ...]:
+    """That of each hidden layer, from one for all or one a layer."""
     if isinstance(activation, str):
-        checks.one_of("activation", activation, _SPELLINGS)  # even where no layer will use it
+        read_activation("activation", activation)  # even where no layer will use it
     given = checks.one_a_layer("activation", activation, hidden_layers)
-    return tuple(_SPELLINGS[checks.one_of("activation", name, _SPELLINGS)] for name in given)
+    return tuple(read_activation("activation", one) for one in given)

@@ -1,130 +1,115 @@
-"""The losses: each one's output activation, value and δ⁽ᴸ⁾. Their CUDA twins are in kernels/losses.cuh.
+"""The losses. Each takes the last layer's u and the target t, and returns one output's term and δ⁽ᴸ⁾.
 
-All start from the logits u, (M, K, B). `record(do, u, t, terms, delta, parameter)` writes δ⁽ᴸ⁾, and
-terms whose sum over the K outputs is the row's loss.
+A row's loss is the sum of its outputs' terms. A new loss of that kind needs nothing outside this file.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpunn import checks
-from gpunn.engines.numpy.calls import Calls
-from gpunn.formulas.activations import sigmoid
-from gpunn.layers.architecture import Array
+from gpunn.formulas.derived import Derived
+from gpunn.formulas.outputs import EXP, IDENTITY, SIGMOID, SOFTMAX, Output
+from gpunn.formulas.outputs import log_sigmoid as log_sigmoid
+from gpunn.formulas.outputs import log_softmax as log_softmax
+from gpunn.formulas.tracing import expit, weighted
+
+Terms = Callable[..., tuple[Any, ...]]
 
 
-class Output(NamedTuple):
-    """An output activation, over axis 1 of NumPy and CuPy arrays alike."""
+class Loss(Derived):
+    """A loss of your own. Pass it wherever a loss's name goes. The model then predicts u itself.
 
-    name: str  # as scikit-learn's `out_activation_` spells it
-    value: Callable[[Array], Array]  # y from u
-    slope: Callable[[Array, Array], Array]  # (y, pick): the derivative by u of the output that `pick` marks
+    function : callable
+        Takes arrays u and t, the outputs and their targets, and returns each output's loss and that loss's
+        derivative by u, in plain NumPy that works on each value by itself. The derivative is checked
+        against central differences at once.
 
+    >>> @Loss
+    ... def log_cosh(u, t):
+    ...     return np.logaddexp(u - t, t - u) - np.log(2), np.tanh(u - t)
+    """
 
-def _shifted(u: Array) -> Array:
-    return u - u.max(axis=1, keepdims=True)
-
-
-def _softmax(u: Array) -> Array:
-    y = np.exp(_shifted(u))
-    y /= y.sum(axis=1, keepdims=True)
-    return y
+    _arguments = ("u", "t")
 
 
-def log_softmax(u: Array) -> Array:
-    shifted = _shifted(u)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+class Objective(NamedTuple):
+    """A loss with the activation that it puts on the output."""
 
-
-def log_sigmoid(u: Array) -> Array:
-    return np.minimum(u, 0) - np.log1p(np.exp(-np.abs(u)))
-
-
-IDENTITY = Output("identity", lambda u: u, lambda y, pick: pick)
-EXP = Output("exp", np.exp, lambda y, pick: pick * y)
-SIGMOID = Output("logistic", lambda u: 1 / (1 + np.exp(-u)), lambda y, pick: pick * y * (1 - y))
-SOFTMAX = Output("softmax", _softmax, lambda y, pick: (pick * y).sum(axis=1, keepdims=True) * (pick - y))
-
-
-class Loss(NamedTuple):
     output: Output
-    record: Callable[[Calls, Array, Array, Array, Array, float], None]
-    kinked: bool = False  # δ⁽ᴸ⁾ jumps at y = t
+    terms: Derived | None  # None for softmax, whose outputs depend on each other: an op of its own
 
     @property
     def classifies(self) -> bool:
         return self.output in (SIGMOID, SOFTMAX)
 
 
-def _squared_error(do: Calls, u: Array, t: Array, terms: Array, delta: Array, _: float) -> None:
-    do(np.square, do(np.subtract, u, t, out=delta), out=terms)  # (y − t)²
-    do(np.add, delta, delta, out=delta)  # 2 (y − t)
+LOSSES = {"cross_entropy": Objective(SOFTMAX, None)}
 
 
-def _half_squared_error(do: Calls, u: Array, t: Array, terms: Array, delta: Array, _: float) -> None:
-    do(np.subtract, u, t, out=delta)  # y − t
-    do(np.multiply, do(np.square, delta, out=terms), 0.5, out=terms)  # ½ (y − t)²
+def built_in(output: Output) -> Callable[[Terms], Terms]:
+    """A third argument is given the loss's parameter."""
+
+    def register(function: Any) -> Terms:
+        LOSSES[function.__name__] = Objective(output, Loss._built_in(function))
+        return function  # type: ignore[no-any-return]
+
+    return register
 
 
-def _cross_entropy(do: Calls, u: Array, t: Array, terms: Array, delta: Array, _: float) -> None:
-    row, total = do.scratch(u[:, :1], "row"), do.scratch(u[:, :1], "total")
-    shifted = do(np.subtract, u, do(np.maximum.reduce, u, out=row, axis=1, keepdims=True), out=terms)
-    do(np.add.reduce, do(np.exp, shifted, out=delta), out=total, axis=1, keepdims=True)
-    do(np.subtract, do(np.log, total, out=row), shifted, out=terms)
-    do(np.multiply, terms, t, out=terms)  # −t log y
-    do(np.divide, do(np.add.reduce, t, out=row, axis=1, keepdims=True), total, out=row)
-    do(np.subtract, do(np.multiply, delta, row, out=delta), t, out=delta)  # y Σt − t
+@built_in(IDENTITY)
+def squared_error(u: Any, t: Any) -> tuple[Any, Any]:
+    return (u - t) ** 2, 2 * (u - t)
 
 
-def _binary_cross_entropy(do: Calls, u: Array, t: Array, terms: Array, delta: Array, _: float) -> None:
-    do(np.subtract, do(np.maximum, u, 0.0, out=terms), do(np.multiply, t, u, out=delta), out=terms)
-    do(np.exp, do(np.copysign, u, -1.0, out=delta), out=delta)
-    do(np.add, terms, do(np.log1p, delta, out=delta), out=terms)  # max(u, 0) − t u + log(1 + exp(−|u|))
-    do(np.subtract, sigmoid(do, u, delta), t, out=delta)  # y − t
+@built_in(IDENTITY)
+def half_squared_error(u: Any, t: Any) -> tuple[Any, Any]:
+    return (u - t) ** 2 * 0.5, u - t
 
 
-def _poisson(do: Calls, u: Array, t: Array, terms: Array, delta: Array, _: float) -> None:
-    do(np.subtract, do(np.exp, u, out=delta), t, out=delta)  # y − t
-    do(np.log, do(np.maximum, t, float(np.finfo(t.dtype).tiny), out=terms), out=terms)  # 0 log 0 = 0
-    do(np.multiply, do(np.subtract, terms, u, out=terms), t, out=terms)
-    do(np.add, terms, delta, out=terms)  # t log(t / y) + y − t
+@built_in(SIGMOID)
+def binary_cross_entropy(u: Any, t: Any) -> tuple[Any, Any]:
+    """−t log y − (1 − t) log(1 − y), in a form that cannot overflow."""
+    return np.maximum(u, 0) - t * u + np.log1p(np.exp(-abs(u))), expit(u) - t
 
 
-def _absolute_error(do: Calls, u: Array, t: Array, terms: Array, delta: Array, _: float) -> None:
-    do(np.sign, do(np.subtract, u, t, out=terms), out=delta)  # sign(y − t)
-    do(np.absolute, terms, out=terms)  # |y − t|
+@built_in(EXP)
+def poisson(u: Any, t: Any) -> tuple[Any, Any]:
+    """t log(t / y) + y − t, where 0 log 0 is 0."""
+    delta = np.exp(u) - t
+    return weighted(np.log(t) - u, t) + delta, delta
 
 
-def _huber(do: Calls, u: Array, t: Array, terms: Array, delta: Array, threshold: float) -> None:
-    residual = do(np.subtract, u, t, out=terms)
-    do(np.minimum, do(np.maximum, residual, -threshold, out=delta), threshold, out=delta)  # y − t, clipped
-    do(np.subtract, residual, do(np.multiply, delta, 0.5, out=do.scratch(u)), out=terms)
-    do(np.multiply, terms, delta, out=terms)  # δ (y − t − δ / 2)
+@built_in(IDENTITY)
+def absolute_error(u: Any, t: Any) -> tuple[Any, Any]:
+    return abs(u - t), np.sign(u - t)
 
 
-def _quantile(do: Calls, u: Array, t: Array, terms: Array, delta: Array, quantile: float) -> None:
-    residual = do(np.subtract, u, t, out=terms)
-    do(np.subtract, do(np.heaviside, residual, quantile, out=delta), quantile, out=delta)  # [y > t] − q
-    do(np.multiply, residual, delta, out=terms)  # δ (y − t)
+@built_in(IDENTITY)
+def huber(u: Any, t: Any, threshold: Any) -> tuple[Any, Any]:
+    delta = np.clip(u - t, -threshold, threshold)
+    return delta * (u - t - 0.5 * delta), delta
 
 
-LOSSES = {
-    "squared_error": Loss(IDENTITY, _squared_error),
-    "cross_entropy": Loss(SOFTMAX, _cross_entropy),
-    "binary_cross_entropy": Loss(SIGMOID, _binary_cross_entropy),
-    "half_squared_error": Loss(IDENTITY, _half_squared_error),
-    "poisson": Loss(EXP, _poisson),
-    "absolute_error": Loss(IDENTITY, _absolute_error, kinked=True),
-    "huber": Loss(IDENTITY, _huber),
-    "quantile": Loss(IDENTITY, _quantile, kinked=True),
-}
+@built_in(IDENTITY)
+def quantile(u: Any, t: Any, q: Any) -> tuple[Any, Any]:
+    delta = np.heaviside(u - t, q) - q
+    return delta * (u - t), delta
 
 
-def loss_parameter(loss: str, quantile: float, huber_delta: float) -> float:
-    quantile = checks.number("quantile", quantile, 0, 1, closed="neither")
+def objective_of(loss: str | Loss) -> Objective:
+    return LOSSES[loss] if isinstance(loss, str) else Objective(IDENTITY, loss)
+
+
+def loss_parameter(loss: str | Loss, quantile: Any, huber_delta: float) -> float | tuple[float, ...]:
+    """A list of quantiles gives a tuple, with one for each output."""
     huber_delta = checks.number("huber_delta", huber_delta, closed="neither")
-    return {"quantile": quantile, "huber": huber_delta}.get(loss, 0.0)
+    several = np.ndim(quantile) == 1 and len(quantile) > 0
+    given = quantile if several else [quantile]
+    quantiles = tuple(checks.number("quantile", q, 0, 1, closed="neither") for q in given)
+    if loss == "quantile":
+        return quantiles if several else quantiles[0]
+    return huber_delta if loss == "huber" else 0.0

@@ -107,7 +107,10 @@ def apply(name: str, *args: Any, **keywords: Any) -> Any:
     if PRIMITIVES.get(name) != len(args):
         known = ", ".join(sorted({*PRIMITIVES, *_COMPOSITES} - {"weighted"}))
         raise ValueError(f"it calls {name}, which gpunn cannot compile. Write that with: {known}")
-    return Expression(name, tuple(map(as_expression, args)))
+    expressions = tuple(map(as_expression, args))
+    if all(expression.op == "constant" for expression in expressions):
+        return as_expression(primitive(name)(*(np.float64(expression.value) for expression in expressions)))
+    return Expression(name, expressions)
 
 
 def primitive(name: str) -> Callable[..., Any]:

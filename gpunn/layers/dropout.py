@@ -1,16 +1,35 @@
-"""Dropout masks as a hash of seed, step, layer, unit and row, so that every engine drops the same units.
+"""Dropout. Masks are a hash of seed, step, layer, unit and row, so that every engine drops the same units.
 
 The CUDA twin is kernels/dropout.cuh. A unit is kept where mix(unit_key + ROW · row) ≥ rate · 2³².
 """
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from gpunn.layers.architecture import Array
+from gpunn.layers.chain import Backward, Tensor
+from gpunn.layers.parameters import Array
+
+if TYPE_CHECKING:
+    from gpunn.engines.recorder import Recorder
 
 STEP, LAYER, UNIT, ROW = 0x9E3779B9, 0x7FEB352D, 0x846CA68B, 0x9E3779B1
 FIRST, SECOND = 0x85EBCA6B, 0xC2B2AE35  # the multipliers of MurmurHash3's finaliser
+
+
+class Dropout:
+    parameters = ()
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __call__(self, ops: Recorder, h: Tensor) -> tuple[Tensor, Backward]:
+        if self.number not in ops.dropping_layers:
+            return h, lambda error: error
+        mask = ops.dropout_mask(self.number, h.units)  # 0 for a dropped unit, 1 / (1 − rate) for a kept one
+        return h * mask, lambda error: error * mask
 
 
 def mix(x: Array, spare: Array = None) -> Array:

@@ -11,7 +11,8 @@ from gpunn.data.arrays import row_chunks
 from gpunn.engines.base import Engine, step_flops
 from gpunn.engines.numpy.ops import NumpyOps
 from gpunn.engines.ops import Epoch, Task, Walk
-from gpunn.layers import backprop
+from gpunn.engines.recorder import Step
+from gpunn.layers.steps import training_step
 from gpunn.layers.architecture import Array
 
 _FLOPS_PER_CALL = 4e9
@@ -19,12 +20,12 @@ _TIDY_EVERY = 64  # steps
 
 
 class EagerCpu(Engine):
-    def __init__(self, task: Task, step: Callable[[Any], object] = backprop.training_step) -> None:
-        self.ops = NumpyOps.for_task(task)
-        step(self.ops)
+    def __init__(self, task: Task, step: Step = training_step) -> None:
+        self.ops = NumpyOps(task.stack, task.batch, not isinstance(task.data.X, np.ndarray), task)
+        self.ops.bind(step)
         self.steps_per_call = max(1, int(_FLOPS_PER_CALL / task.stack.models / (step_flops(task) + 3e6)))
         self._steps = task.steps
-        self._unweighted = [call for call in self.ops.recorded if call not in self.ops.weighing]
+        self._unweighted = [call for call in self.ops.recorded if call not in self.ops.do.weighing]
 
     def start_epoch(self, epoch: Epoch) -> None:
         self.ops.feed.start_epoch(epoch)
@@ -38,7 +39,8 @@ class EagerCpu(Engine):
                     call()
                 if step % _TIDY_EVERY == 0:
                     self.ops.carry_totals()
-                if step % _TIDY_EVERY == 0 or step == self._steps > 8:
+                is_last_step, epoch_is_long = step == self._steps, self._steps > 8
+                if step % _TIDY_EVERY == 0 or (is_last_step and epoch_is_long):
                     self._flush_vanishing()
 
     def _flush_vanishing(self) -> None:

@@ -84,7 +84,7 @@ class HostFeed:
                 self._sparse.hold(model, X[own], None if blank is None else ~blank[0, model])
             return
         values = X[rows] if self._taken is None else X.take(rows, 0, self._taken[: len(rows)], "clip")
-        inputs = self._input_block[: len(rows), :, :, 1:]
+        inputs = self._input_block[: len(rows), :, :, -X.shape[1] :]  # after the 1, if there is one
         scale_into(inputs, values, self._task.stack.input_scaling)
         if blank is not None:
             inputs[blank] = 0

@@ -1,74 +1,88 @@
-"""One model's update in NumPy: mean gradient, penalty, clipping, weight decay, then the optimizer's rule."""
+"""One model's update in NumPy: the penalty, the mean gradient and clipping, then the op's formula."""
 
 from __future__ import annotations
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
 from gpunn.engines.numpy.calls import Calls
 from gpunn.engines.ops import Plan, Setting, Stack, Total
-from gpunn.layers.architecture import Array
-from gpunn.optimizers import OPTIMIZERS
+from gpunn.engines.program import Update
+from gpunn.layers.parameters import Array, Layout
 
-# The rule makes a dozen passes, so it takes the parameters in pieces that stay in cache,
+# The formula makes a dozen passes, so it takes the parameters in pieces that stay in cache,
 # and that SciPy's BLAS does not spread over threads of its own, as it would past 10,000.
 _PIECE = 9984
-_SCALE, _SHARE, _RATE, _STEP_SIZE = (
-    int(c) for c in (Plan.INVERSE_BATCH_WEIGHT, Plan.LOSS_WEIGHT, Plan.RATE, Plan.STEP_SIZE)
-)
+_INVERSE_BATCH_WEIGHT, _LOSS_WEIGHT = int(Plan.INVERSE_BATCH_WEIGHT), int(Plan.LOSS_WEIGHT)
 _SQUARES = int(Total.SQUARES)
 
 
-def _without_biases(do: Calls, theta: Array, is_weight: Array) -> Array:
-    if is_weight.all():
-        return theta
-    return do(np.multiply, theta, is_weight.astype(theta.dtype), out=do.scratch(theta))
+@lru_cache(maxsize=64)
+def _pieces(layout: Layout, dtype: np.dtype[np.floating]) -> list[tuple[slice, float, Array]]:
+    """Each with its rate, and with 1 for a weight and 0 for a bias, or None if it is all weights."""
+    runs: list[tuple[int, int, float]] = []
+    for start, stop, _, rate in layout.segments:
+        continues = runs and runs[-1][1:] == (start, rate)
+        runs.append((runs.pop()[0] if continues else start, stop, rate))
+    pieces, is_weight = [], layout.is_weight()
+    for start, stop, rate in runs:
+        for first in range(start, stop, _PIECE):
+            piece = slice(first, min(stop, first + _PIECE))
+            pieces.append((piece, rate, None if is_weight[piece].all() else is_weight[piece].astype(dtype)))
+    return pieces
 
 
-class Update:
-    def __init__(self, stack: Stack, model: int, gradient: Array, now: Array, totals: Array) -> None:
-        assert stack.optimizer is not None
-        settings = stack.settings[model]
-        self._now, self._totals, self._gradient = now, totals, gradient
+class ModelUpdate:
+    def __init__(
+        self, op: Update, stack: Stack, model: int, gradient: Array, now: Array, totals: Array
+    ) -> None:
+        settings, pieces = stack.settings[model], _pieces(stack.layout, stack.dtype)
+        self._now, self._totals = now, totals
         self._penalty, self._max_norm = float(settings[Setting.PENALTY]), float(settings[Setting.MAX_NORM])
-        self._weight_decay = float(settings[Setting.WEIGHT_DECAY])
-        self._scale, self._descent, self._decay = (np.zeros(()) for _ in range(3))
-        self._move = do = Calls()
+        self._gradients = [gradient[piece] for piece, _, _ in pieces]
+        self._scale, self._squares = np.zeros(()), np.zeros(len(pieces), stack.dtype)
+        self._move = do = Calls(stack.dtype)
         # Clipping needs the whole gradient first; without it each piece is finished while in cache.
-        self._penalise = do if self._max_norm == math.inf else Calls()
-        pieces = [slice(start, start + _PIECE) for start in range(0, len(gradient), _PIECE)]
-        self._squares = np.zeros(len(pieces), stack.dtype)
-        is_weight = stack.layout.is_weight()
-        for number, piece in enumerate(pieces):
-            theta, g = stack.parameters[model, piece], gradient[piece]
+        self._penalise = do if self._max_norm == math.inf else Calls(stack.dtype)
+        columns = [
+            now[column, ...] if isinstance(column, Plan) else np.array(settings[column], stack.dtype)
+            for column in op.columns
+        ]
+        rates = {rate: np.array(rate) for _, rate, _ in pieces}
+        formula_reads_weights = any(1 in node.args for node in op.formula.nodes)
+        for number, (piece, rate, is_weight) in enumerate(pieces):
+            theta, g = stack.parameters[model, piece], self._gradients[number]
+            weights = theta
             if self._penalty:
-                weights = _without_biases(self._penalise, theta, is_weight[piece])
-                self._penalise.recorded.append(
-                    partial(weights[None].dot, weights, self._squares[number : number + 1])
-                )
+                weights = _without_biases(self._penalise, theta, is_weight)
+                squares = self._squares[number : number + 1]
+                self._penalise.recorded.append(partial(weights[None].dot, weights, squares))
                 self._penalise.add_multiple(g, self._penalty, weights)
+            if formula_reads_weights and not (self._penalty and self._penalise is do):
+                weights = _without_biases(do, theta, is_weight)
             do.scale(g, self._scale)
-            if self._weight_decay:
-                do.add_multiple(theta, self._decay, _without_biases(do, theta, is_weight[piece]))
-            OPTIMIZERS[stack.optimizer]._record(
-                do, theta, g, stack.moments[:, model, piece], settings, self._descent
-            )
+            moments = list(stack.moments[:, model, piece])
+            do.formula(op.formula, [theta, weights, g, rates[rate], *moments, *columns], [theta, *moments], g)
 
     def apply(self) -> None:
         now = self._now.tolist()
-        scale = now[_SCALE]
+        scale = now[_INVERSE_BATCH_WEIGHT]
         if not scale:
             return
         if self._max_norm != math.inf:
             self._penalise.replay()
-            norm = scale * math.sqrt(np.einsum("i,i", self._gradient, self._gradient, dtype=np.float64))
+            norm = scale * math.sqrt(sum(np.einsum("i,i", g, g, dtype=np.float64) for g in self._gradients))
             scale *= self._max_norm / max(norm, self._max_norm)
-        self._scale[()], self._descent[()] = scale, -now[_STEP_SIZE]
-        if self._weight_decay:
-            self._decay[()] = -now[_RATE] * self._weight_decay
+        self._scale[()] = scale
         for call in self._move.recorded:
             call()
         if self._penalty:
-            self._totals[_SQUARES] += now[_SHARE] * sum(self._squares.tolist())
+            self._totals[_SQUARES] += now[_LOSS_WEIGHT] * sum(self._squares.tolist())
+
+
+def _without_biases(do: Calls, theta: Array, is_weight: Array) -> Array:
+    if is_weight is None:
+        return theta
+    return do(np.multiply, theta, is_weight, out=do.scratch(theta.shape, "weights"))
