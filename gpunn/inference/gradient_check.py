@@ -11,11 +11,11 @@ import numpy as np
 from gpunn.data.arrays import to_host
 from gpunn.engines.device import Device
 from gpunn.engines.ops import Total
-from gpunn.formulas.activations import ACTIVATIONS
-from gpunn.formulas.losses import LOSSES
+from gpunn.engines.recorder import Recorder
+from gpunn.formulas.tracing import COMPARISONS, Expression, ancestors
 from gpunn.inference import inspection
 from gpunn.inference.predictor import Predictor
-from gpunn.layers import backprop
+from gpunn.layers import steps
 from gpunn.layers.architecture import Array
 from gpunn.network import Network
 from gpunn.state import State
@@ -28,7 +28,7 @@ _STACKED_ELEMENTS = 1 << 22
 def check_gradients(net: Network, X: Any, T: Any) -> float:
     """‖backprop − central differences‖ / ‖backprop‖ in float64; under 1e-6 is right.
 
-    Steps that cross a kink, as ReLU's at 0, are left out. Of a Θ with more than 2,048 entries,
+    Steps that cross a kink, as ReLU's at 0, are left out. Of a parameter with more than 2,048 entries,
     a fixed sample of that many is checked. Where the gradient is zero, the difference is not divided.
     """
     if not isinstance(net, Network):
@@ -40,9 +40,7 @@ def check_gradients(net: Network, X: Any, T: Any) -> float:
     X, T, layout = rows.data.X, rows.data.targets, state.architecture.layout
     predictor = Predictor([state])
     device = predictor.device_for(net.device, X)
-    derived = np.zeros(layout.size)
-    for own, gradient in zip(layout.theta(derived), inspection.backward(predictor, device, X, T).gradients):
-        own[...] = to_host(gradient)
+    _, _, derived = inspection.backward_pass(predictor, device, X, T)
 
     sampler = np.random.default_rng(0)
     chosen = np.concatenate(
@@ -59,29 +57,25 @@ def check_gradients(net: Network, X: Any, T: Any) -> float:
     return float(np.linalg.norm(derived - measured) / (np.linalg.norm(derived) or 1.0))
 
 
-def _record_loss(ops: Any) -> list[Array]:
-    u, _ = backprop.forward(ops)
-    ops.loss(u[-1])
-    return u
+def _loss_and_sides(ops: Recorder) -> list[Expression]:
+    """A derivative jumps only where a comparison or a sign in it does, so those tell the side of a kink."""
+    ops.computes_gradient = False
+    u, backward = steps.network(ops)
+    in_derivative = ancestors([backward(steps.loss(ops, u))], lambda expression: False)
+    return [expression for expression in in_derivative if expression.op in (*COMPARISONS, "sign")]
 
 
 def _differences(state: State, device: Device, X: Any, T: Array, indices: Array) -> tuple[Array, Array]:
     """The slope along each of these parameters, and whether it is smooth: a stack of two models for each."""
-    architecture, count = state.architecture, len(indices)
+    count = len(indices)
     moved = np.tile(state.parameters, (2, count, 1))
     moved[:, np.arange(count), indices] += np.array([[_STEP], [-_STEP]])
     predictor = Predictor([replace(state, parameters=row) for row in moved.reshape(2 * count, -1)])
     loss, smooth = np.zeros(2 * count), np.ones(count, bool)
-    with device.active():
-        for chunk, program in inspection.with_targets(predictor, device, X, T, _record_loss):
-            u = program.result
-            sides = [
-                u[n] >= 0 for n, name in enumerate(architecture.activations, 1) if ACTIVATIONS[name].kinked
-            ]
-            if LOSSES[architecture.loss].kinked:
-                sides.append(u[-1] > program.ops.targets)
-            for side in sides:
+    with device.active(), np.errstate(all="ignore"):
+        for chunk, bound in inspection.with_targets(predictor, device, X, T, _loss_and_sides):
+            for side in bound.results:
                 side = side[:, :, : chunk.stop - chunk.start]
                 smooth &= to_host((side[:count] == side[count:]).all(axis=(1, 2)))
-            loss += program.ops.take_totals()[:, Total.LOSS]
+            loss += bound.ops.take_totals()[:, Total.LOSS]
     return (loss[:count] - loss[count:]) / (2 * _STEP * X.shape[0]), smooth

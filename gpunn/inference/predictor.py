@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,9 +15,10 @@ from gpunn.data.reading import check_finite
 from gpunn.engines.backend import choose_device, get_backend
 from gpunn.engines.device import CPU, Device
 from gpunn.engines.numpy.feed import scale_into
-from gpunn.engines.ops import Stack
-from gpunn.formulas.losses import LOSSES
-from gpunn.layers import backprop
+from gpunn.engines.ops import Runner, Stack
+from gpunn.engines.recorder import Step
+from gpunn.errors import warn
+from gpunn.layers import steps
 from gpunn.layers.architecture import Array
 from gpunn.state import State
 from gpunn.training.passes import rows_at_once
@@ -28,12 +30,12 @@ _KEPT_ELEMENTS = 1 << 16  # scratch up to this size is kept for the next call
 
 
 @dataclass
-class Program:
-    """Recorded ops, and the buffers that `record` returned."""
+class Pass:
+    """A step bound to buffers for one chunk of rows."""
 
-    ops: Any
-    record: Callable[[Any], Any]
-    result: Any
+    ops: Runner
+    step: Step
+    results: list[Array]  # what the step returns, each (M, units, B)
     inputs: Array  # (M, B, features), or None where they stay sparse
     input_scaling: Array
 
@@ -44,11 +46,21 @@ class Predictor:
     def __init__(self, states: Sequence[State]) -> None:
         self.states = states
         self.architecture, self.dtype = states[0].architecture, states[0].parameters.dtype
-        self._output = LOSSES[self.architecture.loss].output
+        self._output = self.architecture.objective.output
+        quantiles = self.architecture.loss_parameter
+        self._quantile_ranks = (
+            np.argsort(np.argsort(quantiles)).tolist() if isinstance(quantiles, tuple) else None
+        )
         self._size = len(states) * self.architecture.n_parameters
-        self._spare: deque[Program] = deque(maxlen=4)  # on the CPU they read the state's own buffer
+        self._spare: deque[Pass] = deque(maxlen=4)  # on the CPU they read the state's own buffer
         self._copy: tuple[Device, list[Array], Stack] | None = None
-        self._on_cpu = stack_of(states, CPU, self.dtype.name, shares=True)
+        self._on_cpu = self._stack_on(CPU)
+
+    def _stack_on(self, device: Device) -> Stack:
+        """Frozen layers have derivatives like any others, for whoever looks inside."""
+        stack = stack_of(self.states, device, self.dtype.name, shares=device is CPU)
+        stack.architecture = self.architecture.unfrozen()
+        return stack
 
     def device_for(self, device: str, X: Any) -> Device:
         stays = X.shape[0] * self._size < _NOT_WORTH_A_TRIP or get_backend().name == "numpy"
@@ -64,67 +76,94 @@ class Predictor:
             or any((s.parameters != p).any() for s, p in zip(self.states, copy[1]))
         ):
             seen = [state.parameters.copy() for state in self.states]
-            copy = device, seen, stack_of(self.states, device, self.dtype.name)
+            copy = device, seen, self._stack_on(device)
             device.xp.cuda.get_current_stream().synchronize()  # the next caller may be on another stream
             self._copy = copy
         return copy[2]
 
-    def _program(self, device: Device, X: Any, record: Callable[[Any], Any]) -> Program:
-        stack, sparse = self._stack(device), device is CPU and is_sparse(X)
+    def _bind(self, device: Device, X: Any, step: Step) -> Pass:
+        stack, sparse = (
+            self._stack(device),
+            device is CPU and is_sparse(X) and not self.architecture.embedding,
+        )
         ops = device.ops(stack, min(X.shape[0], rows_at_once(stack, device, sparse)), sparse)
-        inputs = None if sparse else ops.inputs.mT[:, :, 1 : 1 + X.shape[1]]
+        ops.bind(step)
+        inputs = None if sparse else ops.array(ops.program.inputs).mT
         scaling = None if stack.input_scaling is None else device.reach(stack.input_scaling)
-        return Program(ops, record, record(ops), inputs, scaling)
+        return Pass(ops, step, list(map(ops.array, ops.program.results)), inputs, scaling)
 
-    def chunks(
-        self, device: Device, X: Any, record: Callable[[Any], Any], first_row: int = 0
-    ) -> Iterator[tuple[slice, Program]]:
-        """The program with each chunk of X in its inputs, not yet replayed. Use it within `device.active`."""
+    def chunks(self, device: Device, X: Any, step: Step, first_row: int = 0) -> Iterator[tuple[slice, Pass]]:
+        """The pass with each chunk of X in its inputs, not yet replayed. Use it within `device.active`."""
         rows, small = X.shape[0], device is CPU and type(X) is np.ndarray
         try:
-            program = self._spare.pop() if small else None
+            bound = self._spare.pop() if small else None
         except IndexError:
-            program = None
-        if not program or program.record is not record or program.ops.batch != rows:
-            program = self._program(device, X, record)
-        for start in range(0, rows, program.ops.batch):
-            chunk = slice(start, min(rows, start + program.ops.batch))
-            self._load(program, device, X if program.ops.batch == rows else X[chunk], first_row + start)
-            yield chunk, program
+            bound = None
+        if not bound or bound.step != step or bound.ops.batch != rows:
+            bound = self._bind(device, X, step)
+        for start in range(0, rows, bound.ops.batch):
+            chunk = slice(start, min(rows, start + bound.ops.batch))
+            self._load(bound, device, X if bound.ops.batch == rows else X[chunk], first_row + start)
+            yield chunk, bound
         if small and (rows == 1 or rows * sum(self.architecture.sizes) <= _KEPT_ELEMENTS):
-            self._spare.append(program)
+            self._spare.append(bound)
 
-    def _load(self, program: Program, device: Device, x: Any, first_row: int) -> None:
+    def _load(self, bound: Pass, device: Device, x: Any, first_row: int) -> None:
         check_finite("X", x, self.dtype, first_row)
-        if program.inputs is None:
+        if bound.inputs is None:
             for model in range(len(self.states)):
-                program.ops.inputs.hold(model, to_host(x))
+                bound.ops.inputs.hold(model, to_host(x))  # type: ignore[attr-defined]
             return
         if device is not CPU or type(x) is not np.ndarray:
             x = _dense(device, x) if is_sparse(x) else device.reach(x)
-        scale_into(program.inputs[:, : len(x)], x, program.input_scaling)
+        scale_into(bound.inputs[:, : len(x)], x, bound.input_scaling)
 
     def map(
         self, device_name: str, X: Any, finish: Callable[[Array], Array], layer: int = 0, first_row: int = 0
     ) -> Array:
         """`finish` turns each chunk's logits (M, K, B), or hidden layer, into rows of the result."""
-        device, result = self.device_for(device_name, X), None
+        device, result, has_warned = self.device_for(device_name, X), None, False
+        step = steps.HiddenValues(layer) if layer else steps.prediction
         with device.active(), np.errstate(all="ignore"):
-            for chunk, program in self.chunks(device, X, backprop.forward, first_row):
-                for call in program.ops.recorded:
-                    call()
-                (u, h), count, sizes = program.result, chunk.stop - chunk.start, self.architecture.sizes
-                values = h[layer][:, 1 : 1 + sizes[layer], :count] if layer else u[-1][:, : sizes[-1], :count]
-                result = place_rows(result, chunk, finish(values), X)
+            for chunk, bound in self.chunks(device, X, step, first_row):
+                bound.ops.replay()
+                values = bound.results[0][:, :, : chunk.stop - chunk.start]
+                rows = finish(values)
+                has_warned = has_warned or self._warn_if_not_finite(values, rows, first_row + chunk.start)
+                result = place_rows(result, chunk, rows, X)
         return result
+
+    def _warn_if_not_finite(self, values: Array, rows: Array, first_row: int) -> bool:
+        """A class is chosen even from logits that are NaN, so those are looked at too."""
+        checked = values if self.architecture.objective.classifies else rows
+        if math.isfinite(np.vdot(checked, checked) if checked.size <= 1024 else checked.sum()):
+            return False
+        is_finite = to_host(np.isfinite(checked))
+        by_row = (
+            is_finite.all(axis=(0, 1)) if checked is values else is_finite.reshape(len(rows), -1).all(axis=1)
+        )
+        if not by_row.all():
+            warn(
+                f"The prediction for row {first_row + by_row.argmin()} is not finite: the network overflowed "
+                f"in {self.dtype}. Check that row for values far beyond those that it was trained on.",
+                RuntimeWarning,
+            )
+        return not by_row.all()
 
     def outputs(self, u: Array, dtype: Any) -> Array:
         """y from the logits (M, K, B), in the targets' own units."""
         y, scaling = self._output.value(u.astype(dtype, copy=False)), self._on_cpu.target_scaling
-        if scaling is None:
-            return y
-        scaling = to_device_of(scaling[..., None], y)
-        return (y / scaling[:, 1] + scaling[:, 0]).astype(dtype, copy=False)
+        if scaling is not None:
+            scaling = to_device_of(scaling[..., None], y)
+            y = (y / scaling[:, 1] + scaling[:, 0]).astype(dtype, copy=False)
+        return y if self._quantile_ranks is None else namespace(y).sort(y, axis=1)[:, self._quantile_ranks]
+
+    def sources(self, u: Array) -> Array:
+        """For each output, (M, K, B), the unit that it comes from, since quantiles that cross are sorted."""
+        xp = namespace(u)
+        if self._quantile_ranks is None:
+            return xp.broadcast_to(xp.arange(u.shape[1])[:, None], u.shape)
+        return xp.argsort(u, axis=1)[:, self._quantile_ranks]
 
     def output_type(self, X: Any) -> np.dtype[Any]:
         """As NumPy would promote X and the weights."""

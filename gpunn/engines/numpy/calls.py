@@ -99,7 +99,9 @@ class Calls:
         places = [Place("array", numbers.setdefault(id(a), n), a.shape) for n, a in enumerate(arrays)]
         spares = tuple(place for place, array in zip(places, operands) if array is spare)
         known = dict(zip(places, arrays))
-        for call in print_calls(formula, tuple(places[: len(operands)]), tuple(places[len(operands) :]), spares):
+        for call in print_calls(
+            formula, tuple(places[: len(operands)]), tuple(places[len(operands) :]), spares
+        ):
             args = [known[place] if place in known else self._array(place, call) for place in call.args]
             if call.out.kind == "single":
                 known[call.out] = self._single(call.function, args)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from gpunn.data.arrays import row_chunks
@@ -12,8 +9,8 @@ from gpunn.engines.base import Engine, step_flops
 from gpunn.engines.numpy.ops import NumpyOps
 from gpunn.engines.ops import Epoch, Task, Walk
 from gpunn.engines.recorder import Step
-from gpunn.layers.steps import training_step
 from gpunn.layers.architecture import Array
+from gpunn.layers.steps import training_step
 
 _FLOPS_PER_CALL = 4e9
 _TIDY_EVERY = 64  # steps

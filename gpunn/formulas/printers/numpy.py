@@ -148,7 +148,9 @@ class _Printer:
             self.calls += [Call("copy", (args[0],), out)] if out != args[0] else []
             self.calls += [Call("axpy", tuple(args[1:]), out)]
         elif function == "scal":
-            self.calls += [Call("scal", (args[0],), out) if out == args[1] else Call("multiply", tuple(args), out)]
+            self.calls += [
+                Call("scal", (args[0],), out) if out == args[1] else Call("multiply", tuple(args), out)
+            ]
         elif function == "multiply" and args[0] == args[1]:
             self.calls.append(Call("square", (args[0],), out))
         else:
