@@ -12,6 +12,10 @@ ACTIVATIONS = {
     "leaky_relu": lambda u: u if u >= 0 else u / 100,
     "gelu": lambda u: u * (1 + math.erf(u / math.sqrt(2))) / 2,
     "silu": lambda u: u / (1 + math.exp(-u)),
+    "elu": lambda u: u if u > 0 else math.exp(u) - 1,
+    "softplus": lambda u: math.log(1 + math.exp(u)),
+    "mish": lambda u: u * math.tanh(math.log(1 + math.exp(u))),
+    "sine": math.sin,
 }
 OUTPUTS = {
     "cross_entropy": lambda u: np.exp(u) / np.exp(u).sum(),

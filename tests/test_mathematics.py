@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpunn import SGD, Adam, Network, check_gradients
-from gpunn.formulas.activations import ACTIVATIONS
+from gpunn.formulas.activations import ACTIVATIONS, Activation
 from gpunn.formulas.losses import LOSSES
 from tests import oracle
 from tests.support import assert_close
@@ -103,11 +103,10 @@ def test_every_activation_passes_the_gradient_check_on_each_device(loss, device)
         assert check_gradients(net, rng.normal(size=(5, 2)), rng.random((5, 2))) < 1e-6
 
 
-def test_the_gradient_check_sees_a_wrong_derivative(monkeypatch):
-    monkeypatch.setitem(ACTIVATIONS, "tanh", ACTIVATIONS["tanh"]._replace(slope=ACTIVATIONS["sigmoid"].slope))
-    assert (
-        check_gradients(Network([2, 3, 2], "tanh", random_state=0, device="cpu"), INPUTS, [0, 1, 1, 0]) > 0.1
-    )
+def test_the_gradient_check_sees_a_wrong_derivative():
+    unchecked = Activation._built_in(lambda u: (np.tanh(u), np.tanh(u) * (1 - np.tanh(u))))
+    net = Network([2, 3, 2], unchecked, random_state=0, device="cpu")
+    assert check_gradients(net, INPUTS, [0, 1, 1, 0]) > 0.1
 
 
 def test_the_gradient_check_leaves_out_steps_across_a_kink():

@@ -1,6 +1,6 @@
 """Every engine against NumPy's eager one, over whole runs."""
 
-from itertools import cycle
+from itertools import cycle, islice
 
 import numpy as np
 import pytest
@@ -34,7 +34,11 @@ def test_widths_with_a_short_last_batch(placement, width):
     agree(placement, [5, width, 3], *problem(43, 5, 3, "cross_entropy"), {"dropout": 0.2}, epochs=3)
 
 
-@pytest.mark.parametrize(("loss", "activation"), list(zip(LOSSES, cycle(ACTIVATIONS))))
+# Every loss and every activation comes up, whichever table is the longer.
+PAIRS = list(islice(zip(cycle(LOSSES), cycle(ACTIVATIONS)), max(len(LOSSES), len(ACTIVATIONS))))
+
+
+@pytest.mark.parametrize(("loss", "activation"), PAIRS)
 def test_losses_and_activations(placement, loss, activation):
     X, T = problem(37, 4, 3, loss)
     weights = np.random.default_rng(0).random(37).round(1)
