@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from gpunn import public
 from gpunn.engines.backend import get_backend
 from gpunn.errors import DeviceMemoryError, DivergenceError
+from gpunn.formulas.activations import Activation
+from gpunn.formulas.losses import Loss
 from gpunn.inference.gradient_check import check_gradients
 from gpunn.network import Network
 from gpunn.optimizers import SGD, Adam
@@ -26,10 +28,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "SGD",
+    "Activation",
     "Adam",
     "DeviceMemoryError",
     "DivergenceError",
     "History",
+    "Loss",
     "MLPClassifier",
     "MLPEnsembleClassifier",
     "MLPEnsembleRegressor",

@@ -89,10 +89,9 @@ class State:
 
     @classmethod
     def decode(cls, encoded: dict[str, Any]) -> State:
-        shape, progress = encoded["architecture"], encoded["progress"]
-        tuples = {name: tuple(shape[name]) for name in ("sizes", "activations")}
+        progress = encoded["progress"]
         parts: dict[str, Any] = {
-            "architecture": Architecture(**shape | tuples),
+            "architecture": Architecture.decode(encoded["architecture"]),
             "dropout": tuple(encoded["dropout"]),
             "progress": Progress(**progress | {"history": History(**progress["history"])}),
             "run": encoded["run"] and _decode_run(encoded["run"]),
@@ -116,6 +115,8 @@ def _decode_run(encoded: dict[str, Any]) -> TrainingRun:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Architecture):
+        return value.encode()
     if is_dataclass(value):
         return {item.name: _plain(getattr(value, item.name)) for item in fields(value)}
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

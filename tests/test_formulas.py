@@ -39,7 +39,8 @@ def test_built_in_activations_pass_the_check_that_users_face(name):
     ],
 )
 def test_a_traced_function_gives_what_numpy_gives(function):
-    assert_close(Formula.trace(lambda u: [function(u)], 1)(U)[0], function(U), 1e-14)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        assert_close(Formula.trace(lambda u: [function(u)], 1)(U)[0], function(U), 1e-14)
 
 
 def branching(u):

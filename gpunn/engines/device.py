@@ -17,7 +17,7 @@ from gpunn.engines.numpy.calls import aligned_zeros
 from gpunn.engines.numpy.ops import NumpyOps
 from gpunn.engines.ops import Stack
 from gpunn.errors import DeviceMemoryError, warn
-from gpunn.layers.architecture import Array, Layout
+from gpunn.layers.parameters import Array, Layout, Parameter
 
 PRECISIONS = ("float32", "float64", "tf32", "bfloat16")
 _CAPABILITY = 75, 76  # cudaDevAttrComputeCapabilityMajor and Minor, which CuPy does not name
@@ -58,8 +58,8 @@ class Device:
     def precision(self, wanted: str) -> str:
         return weight_type(wanted).name
 
-    def layout(self, sizes: tuple[int, ...], precision: str) -> Layout:
-        return Layout(sizes)  # unpadded, as np.dot copies anything that is not contiguous
+    def layout(self, parameters: tuple[Parameter, ...], precision: str) -> Layout:
+        return Layout(parameters)  # unpadded, as np.dot copies anything that is not contiguous
 
     def put(self, array: Array) -> Array:
         """A copy on this device of a host array."""
@@ -114,8 +114,10 @@ class Gpu(Device):
             return "float32"
         return wanted
 
-    def layout(self, sizes: tuple[int, ...], precision: str) -> Layout:
-        return Layout(sizes, 8 if precision == "bfloat16" else 4)  # 16 bytes or more, for the tensor cores
+    def layout(self, parameters: tuple[Parameter, ...], precision: str) -> Layout:
+        return Layout(
+            parameters, 8 if precision == "bfloat16" else 4
+        )  # 16 bytes or more, for the tensor cores
 
     def put(self, array: Array) -> Array:
         return self.reach(array)

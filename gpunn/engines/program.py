@@ -123,8 +123,8 @@ class OuterProduct:
 class Map:
     """The formula, for each of `units` units and each row.
 
-    An operand with fewer units repeats: unit i reads its unit i mod `operand.units`. An output may be the very
-    `Value` of an operand, so each element's operands are read before its outputs are written.
+    An operand with fewer units repeats: unit i reads its unit i mod `operand.units`. An output may be the
+    very `Value` of an operand, so each element's operands are read before its outputs are written.
     """
 
     formula: Formula

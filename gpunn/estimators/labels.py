@@ -13,7 +13,7 @@ from gpunn.data.arrays import namespace, to_device_of, to_host
 from gpunn.data.reading import check_finite
 from gpunn.data.rows import Rows
 from gpunn.errors import warn
-from gpunn.formulas.losses import log_sigmoid, log_softmax
+from gpunn.formulas.outputs import log_sigmoid, log_softmax
 from gpunn.layers.architecture import Architecture, Array
 
 MOST_CLASSES = 100_000

@@ -85,7 +85,7 @@ class Derived:
             at = int(wrong.argmax())
             point = ", ".join(f"{name}={x[at]:.4g}" for name, x in zip(self._arguments, (u, *others)))
             raise ValueError(
-                f"its derivative is wrong. At {point} it gives {derivative[at]:.6g}, but its value changes by "
+                f"its derivative is wrong. At {point} it gives {derivative[at]:.6g}, but the value moves by "
                 f"{measured[at]:.6g} for each unit of u. Correct the second thing that it returns"
             )
 

@@ -13,8 +13,6 @@ import numpy as np
 from gpunn import checks
 from gpunn.formulas.derived import Derived
 from gpunn.formulas.outputs import EXP, IDENTITY, SIGMOID, SOFTMAX, Output
-from gpunn.formulas.outputs import log_sigmoid as log_sigmoid
-from gpunn.formulas.outputs import log_softmax as log_softmax
 from gpunn.formulas.tracing import expit, weighted
 
 Terms = Callable[..., tuple[Any, ...]]

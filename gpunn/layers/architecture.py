@@ -41,7 +41,7 @@ class Architecture:
         if self.output_activation is not None and self.objective.output is not IDENTITY:
             raise ValueError(
                 f"output_activation={self.output_activation!r} cannot go with loss={self.loss!r}, which has "
-                f"its own ({self.objective.output.name}). Leave it out, or use a loss such as 'squared_error'."
+                f"its own ({self.objective.output.name}). Leave it out, or use loss='squared_error'."
             )
         if self.frozen_layers >= self.depth:
             raise ValueError(

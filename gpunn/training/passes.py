@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from gpunn.data.rows import Rows
 from gpunn.engines.choice import engine_class
 from gpunn.engines.device import Device
 from gpunn.engines.ops import Epoch, Plan, Stack, Total
-from gpunn.formulas.losses import LOSSES
-from gpunn.layers import backprop
+from gpunn.engines.recorder import Step
+from gpunn.layers import steps
 from gpunn.layers.architecture import Array
 from gpunn.training.stacking import Batches, Store
 
@@ -28,6 +28,8 @@ def rows_at_once(stack: Stack, device: Device, sparse: bool) -> int:
 
 
 class _Pass:
+    _step: Step
+
     def __init__(self, stack: Stack, device: Device, shares: Sequence[Rows], store: Store) -> None:
         self._total = shares[0].total
         self._weight = np.array([rows.total_weight for rows in shares])
@@ -35,8 +37,6 @@ class _Pass:
         self._engine = engine_class("eager", device)(batches.task(stack), self._step)
         order, weights = batches.order(np.arange(batches.length, dtype=np.int32)[None], True)
         self._epoch = Epoch(order, np.ones((batches.steps, stack.models, len(Plan))), weights)
-
-    _step: Callable[[Any], None]
 
     def _run(self) -> Array:
         self._engine.start_epoch(self._epoch)
@@ -50,8 +50,10 @@ class _Pass:
 class Validation(_Pass):
     """The loss and the score (accuracy, or R² averaged over the outputs), summed where the model is."""
 
+    _step = staticmethod(steps.validation_step)
+
     def __init__(self, stack: Stack, device: Device, shares: Sequence[Rows], store: Store) -> None:
-        self._classifies = LOSSES[stack.architecture.loss].classifies
+        self._classifies = stack.architecture.objective.classifies
         outputs = stack.architecture.sizes[-1]
         variance = np.ones((stack.models, outputs))
         if not self._classifies:
@@ -61,14 +63,8 @@ class Validation(_Pass):
                 variance *= stack.target_scaling[:, 1] ** 2
         # An output that is constant scores 0, as in scikit-learn.
         self._perfect = (variance > 0).mean(axis=1)
-        self._scale = np.divide(1, outputs * variance, out=np.zeros_like(variance), where=variance > 0)
-        super().__init__(stack, device, shares, store)
-
-    def _step(self, ops: Any) -> None:
-        ops.gather()
-        u, _ = backprop.forward(ops)
-        ops.score(u[-1], self._scale)
-        ops.loss(u[-1])
+        scale = np.divide(1, outputs * variance, out=np.zeros_like(variance), where=variance > 0)
+        super().__init__(replace(stack, score_scale=scale), device, shares, store)
 
     def __call__(self) -> tuple[Array, Array]:
         means = self._run() / self._weight[:, None]
@@ -79,17 +75,14 @@ class Validation(_Pass):
 class FullGradient(_Pass):
     """One model's summed loss and gradient at any parameters, a chunk of rows at a time."""
 
+    _step = staticmethod(steps.gradient_step)
+
     def __init__(self, stack: Stack, device: Device, rows: Rows) -> None:
         self._stack, self._device = stack, device
-        self._sum = device.xp.zeros(stack.parameters.shape)
         store = Store([rows], device, 4 * stack.parameters.nbytes)
         super().__init__(stack, device, [rows], store)
+        self._sum = self._engine.ops.gradient_sum
         self.weight = float(self._weight[0])
-
-    def _step(self, ops: Any) -> None:
-        ops.gather()
-        backprop.gradients(ops)
-        ops.accumulate(self._sum)
 
     def __call__(self, parameters: Array) -> tuple[float, Array]:
         stack, plain = self._stack, self._stack.architecture.layout

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpunn.engines.ops import Order, Plan, Stack, Walk
+from gpunn.engines.ops import Order, Plan, Setting, Stack, Walk
 from gpunn.layers import dropout
 from gpunn.layers.architecture import Array
 from gpunn.training.fit import ModelFit
@@ -34,6 +34,9 @@ def plan_epoch(fits: Sequence[ModelFit], stack: Stack, order: Order, weights: Ar
     plan[..., Plan.STEP_SIZE] = plan[..., Plan.RATE] * fits[0].hyperparameters.optimizer._correction(
         stack.settings, count
     )
+    if stack.averages:  # corrected as Adam's moments are, so that the initial weights do not linger in it
+        decay = stack.settings[:, Setting.AVERAGING]
+        plan[..., Plan.AVERAGE_WEIGHT] = (1 - decay) / (1 - decay**count)
     if stack.dropout.any():
         plan[..., Plan.KEY] = dropout.step_keys(np.array([fit.run.dropout_seed for fit in fits]), count)
     return plan, rows * taken

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Hashable
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from gpunn import checks
 from gpunn.layers.architecture import Architecture, Array
+from gpunn.layers.parameters import Start
 from gpunn.state import TrainingRun
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -63,21 +63,13 @@ def dropout_seed(generator_state: dict[str, Any], rows_seen: int) -> int:
 
 
 def initial_parameters(
-    architecture: Architecture, activation: object, generator: np.random.RandomState, dtype: Any
+    architecture: Architecture,
+    activation: object,
+    generator: np.random.RandomState,
+    dtype: Any,
+    embedding_scale: float = 0.3,
 ) -> Array:
-    """Uniform within Glorot's bound, which is narrower for sigmoid units."""
-    parameters = np.empty(architecture.n_parameters, dtype)
-    # The output layer goes by the last hidden one's activation, or with none by that which was asked for.
-    names = [
-        *architecture.activations,
-        architecture.activations[-1] if architecture.activations else activation,
-    ]
-    layers = zip(architecture.layout.theta(parameters), pairwise(architecture.sizes))
-    for name, (theta, (inputs, units)) in zip(names, layers):
-        bound = np.sqrt((2.0 if name in ("sigmoid", "logistic") else 6.0) / (inputs + units))
-        theta[:, 1:] = generator.uniform(-bound, bound, (inputs, units)).T
-        theta[:, 0] = generator.uniform(-bound, bound, units)
-    return parameters
+    return architecture.layout.initial(Start(generator, activation, embedding_scale), dtype)
 
 
 class Shuffler:

@@ -13,7 +13,7 @@ from gpunn.data.arrays import on_host, stored_bytes
 from gpunn.data.rows import Rows, join
 from gpunn.engines.device import Device, weight_type
 from gpunn.engines.ops import Dataset, Order, Setting, Stack, Task, Walk
-from gpunn.formulas.losses import LOSSES, SOFTMAX
+from gpunn.formulas.outputs import SOFTMAX
 from gpunn.layers.architecture import Array
 from gpunn.state import State
 from gpunn.training.fit import ModelFit
@@ -30,7 +30,7 @@ def stack_of(states: Sequence[State], device: Device, precision: str, shares: bo
     """Enough for a forward pass. With `shares`, a single state's own buffer is used where it can be."""
     architecture, dtype = states[0].architecture, weight_type(precision)
     sizes = architecture.sizes
-    layout = device.layout(sizes, precision)
+    layout = device.layout(architecture.parameters, precision)
     parameters = states[0].parameters[None] if len(states) == 1 else np.stack([s.parameters for s in states])
     parameters = architecture.layout.convert(parameters.astype(dtype, copy=False), layout)
     return Stack(
@@ -48,7 +48,7 @@ def target_scaling(fit: ModelFit) -> Array:
     smoothing, architecture = fit.hyperparameters.label_smoothing, fit.state.architecture
     if not smoothing:
         return fit.state.target_scaling
-    classes = architecture.sizes[-1] if LOSSES[architecture.loss].output is SOFTMAX else 2
+    classes = architecture.sizes[-1] if architecture.objective.output is SOFTMAX else 2
     return np.repeat([[-smoothing / classes / (1 - smoothing)], [1 - smoothing]], architecture.sizes[-1], 1)
 
 
