@@ -58,6 +58,14 @@ class Columns:
                 break
         return ids
 
+    def log_chances(self) -> Array:
+        """For each row, the log of the chance of its values, were the columns independent."""
+        total = np.zeros(self.rows)
+        for column in self.used.values():
+            _, codes, counts = np.unique(column.values, return_inverse=True, return_counts=True)
+            total += np.log(counts / self.rows)[codes]
+        return total
+
     def leave_out(self, position: int, reason: str, quietly: bool = False) -> None:
         self.used.pop(position, None)
         self.left_out[position] = reason

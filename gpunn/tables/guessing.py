@@ -11,7 +11,7 @@ import numpy as np
 
 from gpunn.layers.architecture import Array
 from gpunn.tables.cells import Cells, Coded, Typed
-from gpunn.tables.parsing import LONGEST, Reading, is_currency, parse
+from gpunn.tables.parsing import LONGEST, Reading, is_currency, parse, stated_convention
 from gpunn.tables.readers import NumberReader, plain_numbers
 
 _FEW_VALUES = 16  # so few that labels lose nothing, as in 2, 3, 4, "5 or more"
@@ -147,6 +147,8 @@ def _convention(kind: str, cells: list[tuple[Any, Reading]], table_mark: str) ->
     votes = Counter(convention for _, allowed in choices for convention in allowed)
     if not votes:
         return "", None
+    if stated := stated_convention(kind):
+        return stated, None
     best = [convention for convention in CONVENTIONS if votes[convention] == max(votes.values())]
     if kind == "date":
         best = _likeliest_orders(best, choices)

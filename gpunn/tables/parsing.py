@@ -7,6 +7,8 @@ import contextlib
 import datetime as dt
 import math
 import re
+from collections.abc import Iterator
+from contextvars import ContextVar
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple
@@ -35,6 +37,26 @@ class Reading(NamedTuple):
 
 _BLANK, _WORD = Reading("blank"), Reading("word")
 _TRUTH = {"true": Reading("number", 1.0), "false": Reading("number", 0.0)}
+
+
+_stated: ContextVar[tuple[str, str]] = ContextVar("conventions", default=("", ""))
+
+
+@contextlib.contextmanager
+def conventions(decimal: str | None = None, dates: str | None = None) -> Iterator[None]:
+    """Within it, text has this decimal mark and this order of day, month and year, whatever else it shows."""
+    if decimal not in (None, ".", ",") or dates not in (None, "dmy", "mdy", "ymd"):
+        raise ValueError(f"Give '.' or ',' and 'dmy', 'mdy' or 'ymd', not {decimal!r} and {dates!r}.")
+    token = _stated.set((decimal or "", dates or ""))
+    try:
+        yield
+    finally:
+        _stated.reset(token)
+
+
+def stated_convention(kind: str) -> str:
+    decimal, dates = _stated.get()
+    return dates if kind == "date" else decimal
 
 
 def parse(cell: Any) -> Reading:

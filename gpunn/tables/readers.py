@@ -15,7 +15,7 @@ import numpy as np
 
 from gpunn.layers.architecture import Array
 from gpunn.tables.cells import Cells, Typed, plain, read_cells
-from gpunn.tables.parsing import LONGEST, NO_VALUE, Reading, is_currency, parse
+from gpunn.tables.parsing import LONGEST, NO_VALUE, Reading, is_currency, parse, stated_convention
 
 # What a reader met in one column, by topic, with a few of the cells.
 Findings: TypeAlias = dict[str, list[Any]]
@@ -32,6 +32,8 @@ def record(findings: Findings, topic: str, cell: Any) -> None:
 
 def plain_numbers(values: list[Any]) -> Array | None:
     """The values at once, if `float` reads them all. That is twenty times faster than `parse`."""
+    if stated_convention("number") == ",":
+        return None
     try:
         numbers = np.array([math.nan if value in _COMMON_BLANKS else float(value) for value in values])
     except (ValueError, TypeError):
@@ -88,7 +90,12 @@ class NumberReader:
         return self.unit in ("", "fraction") and (unit == "%" or is_currency(unit))
 
     def _by_convention(self, cell: Any, reading: Reading, findings: Findings) -> float:
-        choices = reading.choices or {}
+        choices, stated = reading.choices or {}, stated_convention(self.kind)
+        if stated in choices:
+            return choices[stated]
+        if stated and self.kind == "date":
+            record(findings, "strays", cell)
+            return math.nan
         if self.kind == "number":
             if self.convention == "either":
                 return min(choices.values(), key=abs)
