@@ -17,7 +17,15 @@ if TYPE_CHECKING:
 _MOST_DETAILED = 20  # columns in a warning. The others are only named.
 _LONGEST_NAME, _LONGEST_LABEL = 32, 24
 _SPELLINGS = {",": "decimal comma", "dmy": "day first", "mdy": "month first", "ymd": "year first"}
-_SUFFIXES = {"scaled": "", "scores": "score", "blanks": "blank", "means": "mean", "ramps": "ramp", "text": ""}
+_SUFFIXES = {
+    "scaled": "",
+    "scores": "score",
+    "blanks": "blank",
+    "means": "mean",
+    "value_means": "mean",
+    "ramps": "ramp",
+    "text": "",
+}
 
 
 def report(notes: dict[int, str], name: Callable[[int], Any]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,7 +14,7 @@ from gpunn.tables import describing, version1
 from gpunn.tables.cells import plain, read_cells
 from gpunn.tables.columns import unreadable
 from gpunn.tables.drift import Bounds, Drift, judge_findings
-from gpunn.tables.fitted import Column, NumberColumn, decode_column, encode_column
+from gpunn.tables.fitted import Column, decode_column, encode_column, without_ramps
 from gpunn.tables.layout import Layout
 from gpunn.tables.readers import Findings, label_of
 from gpunn.tables.table import Table, plain_name
@@ -63,13 +62,7 @@ class Encoder:
 
     def without_ramps(self) -> Encoder:
         """One that gives all the inputs before the ramps."""
-
-        def bare(column: NumberColumn) -> NumberColumn:
-            parts = {name: replace(part, edges=np.empty(0)) for name, part in column.parts.items()}
-            return replace(column, parts=parts)
-
-        columns = [bare(column) if isinstance(column, NumberColumn) else column for column in self.columns]
-        return Encoder(self.names, self.width, columns, self.left_out)
+        return Encoder(self.names, self.width, without_ramps(self.columns), self.left_out)
 
     def transform(self, X: Any, owner: str) -> Array:
         table = X if isinstance(X, Table) else Table(X)

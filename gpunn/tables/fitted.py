@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +13,8 @@ from gpunn.tables.readers import Findings, LabelReader, NumberReader
 from gpunn.tables.text import Terms
 
 DAY, YEAR = 86_400, 365.2425
+# Counted from a 1 March, a leap day comes last in four years. It is day 364.5, and no other day moves.
+MARCH_1968, FOUR_YEARS = 671, 1461
 # The quantities in a number, and in a date's seconds since 1970.
 PARTS: dict[str, Callable[[Array], Array]] = {
     "value": lambda x: x,
@@ -20,6 +22,8 @@ PARTS: dict[str, Callable[[Array], Array]] = {
     "time_of_day": lambda seconds: seconds % DAY,
     "weekday": lambda seconds: (seconds // DAY + 3) % 7,
     "time_of_year": lambda seconds: seconds // DAY % YEAR,
+    "day": lambda seconds: seconds // DAY,
+    "day_of_year": lambda seconds: np.minimum((seconds // DAY + MARCH_1968) % FOUR_YEARS, 1459.5) % 365,
 }
 
 
@@ -43,6 +47,16 @@ class Quantity:
 
 
 @dataclass(frozen=True)
+class ValueMeans:
+    """An input that is looked up by the exact value of `part` + `shift`, in float32. A new value gives 0."""
+
+    part: str
+    shift: float
+    keys: Array
+    means: Array
+
+
+@dataclass(frozen=True)
 class Usual:
     """What a column of numbers or dates was like at fit, so that a change is noticed."""
 
@@ -62,6 +76,7 @@ class NumberColumn:
     reader: Reader
     parts: dict[str, Quantity]
     usual: Usual | None = None  # None in format version 1
+    value_means: tuple[ValueMeans, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,6 +105,14 @@ class TextColumn:
 Column = NumberColumn | LabelColumn | TextColumn
 
 
+def without_ramps(columns: list[Column]) -> list[Column]:
+    def bare(column: NumberColumn) -> NumberColumn:
+        parts = {name: replace(part, edges=np.empty(0)) for name, part in column.parts.items()}
+        return replace(column, parts=parts)
+
+    return [bare(column) if isinstance(column, NumberColumn) else column for column in columns]
+
+
 def encode_column(column: Column) -> dict[str, Any]:
     fields = dict(vars(column))
     if isinstance(column, TextColumn):
@@ -97,8 +120,12 @@ def encode_column(column: Column) -> dict[str, Any]:
     del fields["reader"]
     if isinstance(column, LabelColumn):
         return fields | {"kind": "category"}
-    parts = {name: dict(vars(part)) for name, part in column.parts.items()}
-    return fields | {"spelling": dict(vars(column.reader)), "parts": parts, "usual": dict(vars(column.usual))}
+    return fields | {
+        "spelling": dict(vars(column.reader)),
+        "parts": {name: dict(vars(part)) for name, part in column.parts.items()},
+        "usual": dict(vars(column.usual)),
+        "value_means": [dict(vars(table)) for table in column.value_means],
+    }
 
 
 def decode_column(encoded: dict[str, Any]) -> Column:
@@ -108,8 +135,9 @@ def decode_column(encoded: dict[str, Any]) -> Column:
         return TextColumn(**fields | {"terms": Terms(**fields["terms"])})
     if kind == "category":
         return LabelColumn(reader=LabelReader(fields["labels"]), **fields)
-    reader = NumberReader(**fields["spelling"])
-    return NumberColumn(fields["position"], kind, reader, decode_parts(fields), Usual(**fields["usual"]))
+    reader, usual = NumberReader(**fields["spelling"]), Usual(**fields["usual"])
+    value_means = tuple(ValueMeans(**table) for table in fields["value_means"])
+    return NumberColumn(fields["position"], kind, reader, decode_parts(fields), usual, value_means)
 
 
 def decode_parts(encoded: dict[str, Any]) -> dict[str, Quantity]:

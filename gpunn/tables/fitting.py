@@ -2,42 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
 from gpunn.errors import warn
 from gpunn.layers.architecture import Array
-from gpunn.tables import ramps, text
+from gpunn.tables import means, ramps, text
 from gpunn.tables.columns import Columns, Labels, Numbers, Texts, is_constant
 from gpunn.tables.describing import report
 from gpunn.tables.drift import usual_values
 from gpunn.tables.encoding import Encoder
-from gpunn.tables.fitted import PARTS, Column, LabelColumn, NumberColumn, Quantity, TextColumn
+from gpunn.tables.fitted import PARTS, Column, LabelColumn, NumberColumn, Quantity, TextColumn, without_ramps
 from gpunn.tables.layout import Layout
+from gpunn.tables.means import Targets as Targets
 
 _SAMPLED_ROWS, _SAMPLED_INPUTS = 50_000, 1 << 23  # for quantiles, trees and linear models
 _FILLED_ROWS = 1 << 14  # at a time
-_PRIOR_ROWS = 10  # a label's mean target is pulled towards the overall mean, as if by so many rows
+_TEXT_FOLDS = 5  # each costs a regression
+_MOST_ERRORS = 8  # targets for which exact values are tried
 _LARGEST = 1e300  # so that a difference cannot overflow
 _SCORE_SHARES = ndtr(np.linspace(-3, 3, 25))
 _DATE_PARTS = ("time", "time_of_day", "weekday", "time_of_year")
-
-
-@dataclass(frozen=True)
-class Targets:
-    """What the encoder may learn from y."""
-
-    values: Array  # (rows, outputs), centred and of a scale near 1. Nothing is learned from a NaN.
-    weights: Array  # that average 1
-    folds: Array  # a row's inputs draw only on the targets of other folds
-    teaches: Array = None  # the rows whose targets may shape the ramps, if not all
-
-    @classmethod
-    def none(cls, rows: int) -> Self:
-        return cls(np.empty((rows, 0)), np.ones(rows), np.zeros(rows, np.intp))
 
 
 @dataclass(frozen=True)
@@ -51,8 +38,8 @@ class _Limits:
     estimates: int = 8
 
     def halved(self) -> _Limits:
-        means, topics, estimates = (max(1, n // 2) for n in (self.means, self.topics, self.estimates))
-        return _Limits(self.bins // 2, self.one_hot // 2, means, topics, estimates)
+        at_least_one = [max(1, count // 2) for count in (self.means, self.topics, self.estimates)]
+        return _Limits(self.bins // 2, self.one_hot // 2, *at_least_one)
 
     def inputs(self, column: Numbers | Labels | Texts, outputs: int) -> int:
         if isinstance(column, Numbers):
@@ -70,7 +57,7 @@ def fit_encoder(
     generator = np.random.default_rng(seed)
     limits = _limits(columns, targets.values.shape[1], bins, max_values // columns.rows)
     sampled = _sample(np.arange(columns.rows), generator)
-    taught = _taught_rows(targets, generator) if limits.bins > 1 else sampled[:0]
+    taught = _taught_rows(targets, generator)
     fitted: list[Column] = []
     cross_fitted: dict[int, Array] = {}
     for position, column in list(columns.used.items()):
@@ -95,8 +82,9 @@ def fit_encoder(
         )
     if notes:
         warn(notes)
+    fitted = _with_value_means(fitted, columns, cross_fitted, targets, taught)
     layout = Layout(fitted)
-    inputs = _training_inputs(layout, columns, cross_fitted)
+    inputs = _inputs(layout, columns, cross_fitted, np.arange(columns.rows))
     _weigh_ramps(layout, inputs, targets, taught)
     return Encoder(columns.names, columns.width, fitted, columns.left_out), inputs
 
@@ -138,7 +126,7 @@ def _fit_numbers(
             continue
         rows = taught[np.isfinite(x[taught])]
         edges = np.empty(0)
-        if len(rows):
+        if len(rows) and bins > 1:
             known = np.nan_to_num(targets.values[rows])
             edges = ramps.edges(x[rows].clip(-_LARGEST, _LARGEST), known, targets.weights[rows], bins)
         marks_blanks = is_first and usual.blank_share > 0
@@ -176,43 +164,24 @@ def _fit_labels(
     labels, codes = column.reader.labels, column.values
     one_hot = min(limits.one_hot, column.common)
     outputs = min(limits.means, targets.values.shape[1]) if one_hot < len(labels) else 0
-    means = np.empty((len(labels), outputs), np.float32)
+    by_label = np.empty((len(labels), outputs), np.float32)
     cross_fitted = np.empty((len(codes), outputs), np.float32)
     for output in range(outputs):
-        means[:, output], cross_fitted[:, output] = _mean_targets(codes, len(labels), targets, output)
+        y = targets.values[:, output]
+        by_label[:, output], cross_fitted[:, output] = means.shrunken_means(codes, len(labels), y, targets)
     # The labels seen once tell how many new rows will have a new one (Good and Turing).
     counts = np.bincount(codes, minlength=len(labels) + 2)
     is_odd = counts == 1
     is_odd[[len(labels), column.reader.read_cell(None, {})]] = True
     share = float(counts[is_odd].sum() / len(codes))
-    return LabelColumn(position, column.reader, labels, one_hot, means, share), cross_fitted
-
-
-def _mean_targets(codes: Array, labels: int, targets: Targets, output: int) -> tuple[Array, Array]:
-    """For each label, from all rows; and for each row, from the other folds."""
-    y = targets.values[:, output]
-    weights = np.where(np.isnan(y), 0, targets.weights)
-    folds = np.unique(targets.folds, return_inverse=True)[1]
-    shape, cells = (folds.max() + 1, labels + 2), folds * (labels + 2) + codes
-    counts = np.bincount(cells, weights, shape[0] * shape[1]).reshape(shape)
-    sums = np.bincount(cells, weights * np.nan_to_num(y), shape[0] * shape[1]).reshape(shape)
-
-    def shrunken(sums: Array, counts: Array) -> Array:
-        """As distances from the overall mean, which is what a new label gets."""
-        overall = sums.sum(axis=-1, keepdims=True) / np.maximum(counts.sum(axis=-1, keepdims=True), 1e-9)
-        means = (sums - counts * overall) / (counts + _PRIOR_ROWS)
-        means[..., labels:] = 0
-        return means
-
-    all_sums, all_counts = sums.sum(axis=0), counts.sum(axis=0)
-    return shrunken(all_sums, all_counts)[:labels], shrunken(all_sums - sums, all_counts - counts).take(cells)
+    return LabelColumn(position, column.reader, labels, one_hot, by_label, share), cross_fitted
 
 
 def _fit_text(
     position: int, column: Texts, sampled: Array, targets: Targets, limits: _Limits, seed: int
 ) -> tuple[TextColumn, Array] | None:
     """Also gives the rows' inputs, with estimates of their targets from the other folds."""
-    codes, folds = column.values, targets.folds
+    codes, folds = column.values, targets.fold_numbers % _TEXT_FOLDS
     texts = [column.distinct[code] for code in codes[sampled]]
     terms = text.Terms.fit(texts)
     if len(terms.buckets) < 2:
@@ -239,19 +208,42 @@ def _fit_text(
     return fitted_on(np.ones(len(sampled), bool)), inputs
 
 
-def _training_inputs(layout: Layout, columns: Columns, cross_fitted: dict[int, Array]) -> Array:
-    inputs = np.empty((columns.rows, len(layout.inputs)), np.float32)
-    for start in range(0, columns.rows, _FILLED_ROWS):
-        rows = slice(start, start + _FILLED_ROWS)
-        numbers = np.array([columns.used[column.position].values[rows] for column in layout.numbers])
-        codes = np.array([columns.used[column.position].values[rows] for column in layout.labels])
-        layout.fill(inputs[rows], numbers, codes)
-    start = layout.blocks["means"].start
-    for column in (*layout.labels, *layout.texts):
-        own = cross_fitted.pop(column.position)
-        inputs[:, start : start + own.shape[1]] = own
-        start += own.shape[1]
+def _inputs(layout: Layout, columns: Columns, cross_fitted: dict[int, Array], rows: Array) -> Array:
+    """Of these training rows, with the inputs that come from targets as the other folds give them."""
+    inputs = np.empty((len(rows), len(layout.inputs)), np.float32)
+    learned = [column.position for column in (*layout.labels, *layout.texts, *layout.numbers)]
+    for start in range(0, len(rows), _FILLED_ROWS):
+        some, out = rows[start : start + _FILLED_ROWS], inputs[start : start + _FILLED_ROWS]
+        numbers = np.array([columns.used[column.position].values[some] for column in layout.numbers])
+        codes = np.array([columns.used[column.position].values[some] for column in layout.labels])
+        layout.fill(out, numbers, codes)
+        if own := [cross_fitted[position][some] for position in learned if position in cross_fitted]:
+            out[:, layout.blocks["means"].start : layout.blocks["value_means"].stop] = np.hstack(own)
     return inputs
+
+
+def _with_value_means(
+    fitted: list[Column], columns: Columns, cross_fitted: dict[int, Array], targets: Targets, taught: Array
+) -> list[Column]:
+    """Also adds those inputs' values to `cross_fitted`."""
+    y = targets.values[:, :_MOST_ERRORS]
+    if not y.size or not len(taught) or not any(means.candidates(columns)):
+        return fitted
+    layout = Layout(without_ramps(fitted))
+    rows = taught[: _SAMPLED_INPUTS // len(layout.inputs)]
+    sample = _inputs(layout, columns, cross_fitted, rows)
+    slopes, intercepts = ramps.linear_model(sample, np.nan_to_num(y[rows]), targets.weights[rows])
+    errors = y - intercepts
+    for rows in np.array_split(np.arange(columns.rows), columns.rows // _FILLED_ROWS + 1):
+        errors[rows] -= _inputs(layout, columns, cross_fitted, rows) @ slopes
+    found, result = means.value_means(columns, errors, targets), []
+    for column in fitted:
+        own = [(table, values) for position, table, values in found if position == column.position]
+        if own and isinstance(column, NumberColumn):
+            cross_fitted[column.position] = np.column_stack([values for _, values in own])
+            column = replace(column, value_means=tuple(table for table, _ in own))
+        result.append(column)
+    return result
 
 
 def _weigh_ramps(layout: Layout, inputs: Array, targets: Targets, taught: Array) -> None:

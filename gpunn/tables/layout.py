@@ -11,7 +11,7 @@ import numpy as np
 from gpunn.layers.architecture import Array
 from gpunn.tables.fitted import PARTS, Column, LabelColumn, NumberColumn, TextColumn
 
-BLOCKS = ("scores", "scaled", "blanks", "one_hot", "means", "text", "ramps")
+BLOCKS = ("scores", "scaled", "blanks", "one_hot", "means", "text", "value_means", "ramps")
 MOST_SPREADS = 1e6
 _CACHED_VALUES, _LEAST_ROWS = 1 << 16, 64  # worked on at a time
 
@@ -37,17 +37,14 @@ class Layout:
         ends = list(accumulate(sum(one.block == block for one in described) for block in BLOCKS))
         self.blocks = {block: slice(start, end) for block, start, end in zip(BLOCKS, [0, *ends], ends)}
         self._stack_quantities()
+        self._stack_value_means()
         self._stack_labels()
 
     def _stack_quantities(self) -> None:
         parts = [(i, name) for i, column in enumerate(self.numbers) for name in column.parts]
         quantities = [self.numbers[i].parts[name] for i, name in parts]
         self.quantity_column = _indices(i for i, _ in parts)
-        self.date_parts = {
-            part: lines
-            for part in ("time_of_day", "weekday", "time_of_year")
-            if len(lines := _indices(line for line, (_, name) in enumerate(parts) if name == part))
-        }
+        self.date_parts = _date_parts([name for _, name in parts])
         self.centre = _lines(q.centre for q in quantities)
         self.spread = _lines(q.spread for q in quantities)
         self.marked = _indices(line for line, q in enumerate(quantities) if q.marks_blanks)
@@ -73,6 +70,19 @@ class Layout:
             self.ramp_width = _lines(width for q in quantities for width in np.diff(q.edges))
             self.ramp_at_centre = self._ramps(self.centre)
 
+    def _stack_value_means(self) -> None:
+        self.lookups = [table for column in self.numbers for table in column.value_means]
+        self.lookup_column = _indices(i for i, column in enumerate(self.numbers) for _ in column.value_means)
+        self.lookup_parts = _date_parts([table.part for table in self.lookups])
+        self.lookup_shift = _lines(table.shift for table in self.lookups)
+        # One sorted array serves all the tables: a key's upper half is its table, its lower the value.
+        self._lookup_table = np.arange(len(self.lookups), dtype=np.int64)[:, None] << 32
+        keys = [high | table.keys.view(np.uint32) for high, table in zip(self._lookup_table, self.lookups)]
+        all_keys = np.concatenate([*keys, [np.iinfo(np.int64).max]])
+        means = np.concatenate([*(table.means for table in self.lookups), [0]], dtype=np.float32)
+        order = np.argsort(all_keys)
+        self._lookup_keys, self._lookup_means = all_keys[order], means[order]
+
     def _stack_labels(self) -> None:
         self.hot_column = _indices(i for i, column in enumerate(self.labels) for _ in range(column.one_hot))
         self.hot_code = np.array([code for c in self.labels for code in range(c.one_hot)], np.int32)[:, None]
@@ -90,13 +100,13 @@ class Layout:
                 rows = slice(start, start + step)
                 if self.numbers:
                     self._fill_quantities(out[rows].T, numbers[:, rows])
+                if self.lookups:
+                    out[rows, self.blocks["value_means"]] = self._value_means(numbers[:, rows]).T
                 if self.labels:
                     self._fill_labels(out[rows].T, codes[:, rows])
 
     def _fill_quantities(self, out: Array, numbers: Array) -> None:
-        x, blocks = numbers.take(self.quantity_column, axis=0), self.blocks
-        for part, lines in self.date_parts.items():
-            x[lines] = PARTS[part](x[lines])
+        x, blocks = _take_parts(numbers, self.quantity_column, self.date_parts), self.blocks
         is_blank = np.isnan(x)
         np.copyto(x, self.centre, where=is_blank)
         out[blocks["blanks"]] = is_blank.take(self.marked, axis=0)
@@ -120,6 +130,12 @@ class Layout:
         ramps /= self.ramp_width
         return _clip(ramps, 0.0, 1.0)
 
+    def _value_means(self, numbers: Array) -> Array:
+        x = _take_parts(numbers, self.lookup_column, self.lookup_parts) + self.lookup_shift
+        keys = self._lookup_table | x.astype(np.float32).view(np.uint32)
+        nearest = self._lookup_keys.searchsorted(keys)
+        return self._lookup_means.take(nearest) * (self._lookup_keys.take(nearest) == keys)
+
     def _fill_labels(self, out: Array, codes: Array) -> None:
         out[self.blocks["one_hot"]] = codes.take(self.hot_column, axis=0) == self.hot_code
         if len(self.mean_column):
@@ -142,7 +158,21 @@ def inputs_of(column: Column) -> list[Input]:
         blocks = ["scaled", "scores", "blanks"] if quantity.marks_blanks else ["scaled", "scores"]
         inputs += [Input(position, block, part, None) for block in blocks]
         inputs += [Input(position, "ramps", part, i) for i in range(len(quantity.edges) - 1)]
-    return inputs
+    tables = enumerate(column.value_means)
+    return inputs + [Input(position, "value_means", table.part, i) for i, table in tables]
+
+
+def _date_parts(parts: list[str]) -> dict[str, Array]:
+    """The lines of each part that is not a column's value itself."""
+    derived = [part for part in dict.fromkeys(parts) if part not in ("value", "time")]
+    return {name: _indices(line for line, part in enumerate(parts) if part == name) for name in derived}
+
+
+def _take_parts(numbers: Array, columns: Array, date_parts: dict[str, Array]) -> Array:
+    x = numbers.take(columns, axis=0)
+    for part, lines in date_parts.items():
+        x[lines] = PARTS[part](x.take(lines, axis=0))
+    return x
 
 
 def _clip(x: Array, low: Any, high: Any) -> Array:

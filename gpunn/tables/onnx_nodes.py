@@ -9,7 +9,7 @@ import numpy as np
 
 from gpunn.layers.architecture import Array
 from gpunn.tables.encoding import Encoder
-from gpunn.tables.fitted import DAY, YEAR, LabelColumn
+from gpunn.tables.fitted import DAY, FOUR_YEARS, MARCH_1968, YEAR, LabelColumn
 from gpunn.tables.layout import MOST_SPREADS, Layout
 
 if TYPE_CHECKING:
@@ -20,21 +20,27 @@ def encoder_nodes(g: Graph, encoder: Encoder) -> tuple[str, list[tuple[str, np.d
     """The name of the (rows, inputs) float32 result, and of each column that it reads, with its type."""
     layout = encoder.layout
     if layout.texts:
+        texts = [encoder.name(column.position) for column in layout.texts]
         raise ValueError(
-            f"to_onnx cannot express free text, which is in {[encoder.name(c.position) for c in layout.texts]}. "
-            "Fit without those columns, or use save."
+            f"to_onnx cannot express the free text in {texts}. Fit without those columns, or use save."
         )
     names = _input_names(encoder)
     blocks = {}
     if layout.numbers:
-        blocks |= _quantity_blocks(g, layout, _stack(g, [names[column.position] for column in layout.numbers]))
+        blocks |= _quantity_blocks(
+            g, layout, _stack(g, [names[column.position] for column in layout.numbers])
+        )
     if layout.labels:
         codes = [_codes(g, column, names[column.position]) for column in layout.labels]
         blocks |= _label_blocks(g, layout, _stack(g, codes))
-    inputs = g("Concat", *(g.cast(blocks[name], np.float32) for name in layout.blocks if name in blocks), axis=0)
+    inputs = g(
+        "Concat", *(g.cast(blocks[name], np.float32) for name in layout.blocks if name in blocks), axis=0
+    )
     if encoder.version == 1:
         inputs = _take(g, inputs, layout.column_by_column)
-    types = [np.dtype(object if isinstance(column, LabelColumn) else np.float64) for column in encoder.columns]
+    types = [
+        np.dtype(object if isinstance(column, LabelColumn) else np.float64) for column in encoder.columns
+    ]
     return g("Transpose", inputs), list(zip(names.values(), types))
 
 
@@ -81,7 +87,11 @@ def _part(g: Graph, part: str, x: str) -> str:
         return _remainder(g, x, DAY)
     if part == "weekday":
         return _remainder(g, g("Add", _days(g, x), _double(3)), 7)
-    return _remainder(g, _days(g, x), YEAR)
+    if part == "day_of_year":
+        in_cycle = _remainder(g, g("Add", _days(g, x), _double(MARCH_1968)), FOUR_YEARS)
+        is_leap_day = g("Greater", in_cycle, _double(1459.5))
+        return g("Where", is_leap_day, _double(364.5), _remainder(g, in_cycle, 365))
+    return _days(g, x) if part == "day" else _remainder(g, _days(g, x), YEAR)
 
 
 def _parts(g: Graph, numbers: str, columns: Array, date_parts: dict[str, Array]) -> str:
@@ -104,6 +114,8 @@ def _quantity_blocks(g: Graph, layout: Layout, numbers: str) -> dict[str, str]:
     }
     if len(layout.marked):
         blocks["blanks"] = _take(g, is_blank, layout.marked)
+    if layout.lookups:
+        blocks["value_means"] = _value_means(g, layout, numbers)
     if len(layout.ramp_quantity):
         ramps = g("Div", g("Sub", _take(g, x, layout.ramp_quantity), layout.ramp_start), layout.ramp_width)
         ramps = g("Sub", _clip(g, ramps, _double(0), _double(1)), layout.ramp_at_centre)
@@ -119,12 +131,29 @@ def _scores(g: Graph, layout: Layout, x: str) -> str:
     return g("Add", g("Mul", slope, g("Sub", x, start)), height)
 
 
+def _value_means(g: Graph, layout: Layout, numbers: str) -> str:
+    x = g("Add", _parts(g, numbers, layout.lookup_column, layout.lookup_parts), layout.lookup_shift)
+    x, lines = g.cast(x, np.float32), []
+    for line, table in enumerate(layout.lookups):
+        keys, means = table.keys.tolist(), table.means.tolist()
+        values = _take(g, x, np.array(line))
+        lines.append(g("LabelEncoder", values, keys_floats=keys, values_floats=means, default_float=0.0))
+    return _stack(g, lines)
+
+
 def _codes(g: Graph, column: LabelColumn, name: str) -> str:
     """ONNX compares strings exactly, so the likeliest other spellings of each label are listed too."""
     spellings = {""}
     for label in filter(None, column.labels):
         bare = label.strip()
-        spellings |= {label, bare, bare.lower(), bare.upper(), bare.title(), unicodedata.normalize("NFD", label)}
+        spellings |= {
+            label,
+            bare,
+            bare.lower(),
+            bare.upper(),
+            bare.title(),
+            unicodedata.normalize("NFD", label),
+        }
         if bare.removeprefix("-").isdecimal():
             spellings.add(f"{bare}.0")
     # Protocol buffers hold valid UTF-8 alone.

@@ -53,11 +53,17 @@ def gains(others: Array, ramps: list[Array], targets: Array, weights: Array) -> 
     ]
 
 
-def _unexplained(inputs: Array, targets: Array, weights: Array) -> Array:
-    """The errors of a ridge regression."""
+def linear_model(inputs: Array, targets: Array, weights: Array) -> tuple[Array, Array]:
+    """The slopes and intercepts of a ridge regression."""
     from sklearn.linear_model import ridge_regression
 
-    inputs = inputs - weights @ inputs / weights.sum()
-    targets = targets - weights @ targets / weights.sum()
-    slopes = ridge_regression(inputs, targets, 1.0, sample_weight=weights, solver="cholesky")
-    return targets - inputs @ slopes.reshape(targets.shape[1], -1).T
+    mean_input, mean_target = weights @ inputs / weights.sum(), weights @ targets / weights.sum()
+    centred = inputs - mean_input, targets - mean_target
+    slopes = ridge_regression(*centred, 1.0, sample_weight=weights, solver="cholesky")
+    slopes = slopes.reshape(targets.shape[1], -1).T
+    return slopes, mean_target - mean_input @ slopes
+
+
+def _unexplained(inputs: Array, targets: Array, weights: Array) -> Array:
+    slopes, intercepts = linear_model(inputs, targets, weights)
+    return targets - inputs @ slopes - intercepts

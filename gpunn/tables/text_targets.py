@@ -16,13 +16,19 @@ from gpunn.tables.table import Table
 
 def read_quantities(y: Any, name: str = "y") -> Array:
     """One column or several, in float64 with NaN for a blank."""
+    columns = columns_of(y)
+    if None in columns and len(columns) == 1:
+        return _read_column(y, name)
+    return np.column_stack([_read_column(one, f"Column {key!r} of {name}") for key, one in columns.items()])
+
+
+def columns_of(y: Any) -> dict[Any, Any]:
+    """By name or position. If y has one dimension, its name is None."""
     is_rows = isinstance(y, list | tuple) and len(y) > 0 and np.ndim(y[0]) > 0
     if not is_rows and len(getattr(y, "shape", ())) < 2:
-        return _read_column(y, name)
+        return {None: y}
     table = Table(y)
-    titles = table.names or range(table.width)
-    columns = [_read_column(table.column(i), f"Column {title!r} of {name}") for i, title in enumerate(titles)]
-    return np.column_stack(columns)
+    return {key: table.column(i) for i, key in enumerate(table.names or range(table.width))}
 
 
 def is_quantity(column: Any) -> bool:
@@ -33,12 +39,12 @@ def is_quantity(column: Any) -> bool:
 
 def _read_column(column: Any, name: str) -> Array:
     try:
-        return _numbers(read_cells(column), name)
+        return quantities_of(read_cells(column), name)
     except (TypeError, OverflowError) as error:
         raise ValueError(f"{name} cannot be read: {error}. Give one number a row.") from error
 
 
-def _numbers(cells: Cells, name: str) -> Array:
+def quantities_of(cells: Cells, name: str) -> Array:
     if not isinstance(cells, Typed) and (numbers := plain_numbers(cells.values)) is not None:
         return numbers[cells.codes]
     found = guess(cells)
