@@ -13,6 +13,7 @@ MODULES = {
     "MLPSearchCV": "estimators.search",
     "TabularClassifier": "estimators.tabular",
     "TabularRegressor": "estimators.tabular",
+    "TableEncoder": "tables.transformer",
     "fit_together": "estimators.together",
     "from_sklearn": "storage.from_sklearn",
 }
