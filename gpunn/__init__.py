@@ -13,6 +13,7 @@ from gpunn.network import Network
 from gpunn.optimizers import SGD, Adam
 from gpunn.state import History
 from gpunn.storage import files as files
+from gpunn.storage.from_torch import from_torch
 from gpunn.storage.loading import load
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ __all__ = [
     "check_gradients",
     "fit_together",
     "from_sklearn",
+    "from_torch",
     "get_backend",
     "load",
 ]

@@ -302,11 +302,17 @@ class Network:
         """Write one safetensors file, atomically. `optimizer=False` keeps only what prediction needs."""
         files.write(path, self._encode(optimizer))
 
-    def to_onnx(self, path: PathLike) -> None:
-        """Write an ONNX graph from `X`, with any number of rows, to `y`."""
+    def to_onnx(self, path: PathLike, *, dtype: Any = None) -> None:
+        """Write an ONNX graph from `X`, with any number of rows, to `y`, in `dtype` or the weights' own."""
         from gpunn.storage.onnx_export import export
 
-        export(path, [self._current()])
+        export(path, [self._current()], dtype=dtype)
+
+    def to_torch(self) -> Any:
+        """A `torch.nn.Sequential` in `eval()` mode, with copies of the weights, that gives `predict`'s y."""
+        from gpunn.storage.to_torch import to_torch
+
+        return to_torch([self._current()], as_estimator=False)
 
     def _encode(self, optimizer: bool) -> dict[str, Any]:
         placement, state = vars(Placement.of(self)), self._current().encode(optimizer)

@@ -16,8 +16,10 @@ from gpunn.estimators.inputs import Problem, as_labels, read_y
 from gpunn.estimators.predicting import Classifying
 from gpunn.estimators.settings import Settings
 from gpunn.layers.architecture import Architecture, Array
+from gpunn.storage.skl2onnx_hook import known_to_skl2onnx
 
 
+@known_to_skl2onnx
 class MLPClassifier(Classifying, BaseMLP):
     """scikit-learn's `MLPClassifier`, with all its parameters and attributes, and these besides.
 

@@ -26,6 +26,7 @@ from gpunn.estimators.together import check_ours
 from gpunn.inference.predictor import Predictor
 from gpunn.layers.architecture import Array
 from gpunn.model import Given
+from gpunn.storage.skl2onnx_hook import known_to_skl2onnx
 from gpunn.training import randomness
 from gpunn.training.fit import ModelFit
 from gpunn.training.placement import settle_here
@@ -171,6 +172,7 @@ def _share_one_shuffle(fits: list[ModelFit], generator: np.random.RandomState) -
             fit.run.generator, fit.run.stride = shared, stride
 
 
+@known_to_skl2onnx
 class MLPEnsembleClassifier(Classifying, _Ensemble):
     """The mean probability of `n_estimators` copies of an `MLPClassifier`, which end in `estimators_`.
 
@@ -181,6 +183,7 @@ class MLPEnsembleClassifier(Classifying, _Ensemble):
     _member = MLPClassifier
 
 
+@known_to_skl2onnx
 class MLPEnsembleRegressor(Regressing, _Ensemble):
     """The mean prediction of `n_estimators` copies of an `MLPRegressor`, which end in `estimators_`.
 

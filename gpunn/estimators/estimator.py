@@ -78,11 +78,14 @@ class Estimator(BaseEstimator):
             result = place_rows(result, chunk, of(rows, chunk.start), X)
         return result
 
-    def to_onnx(self, path: PathLike) -> None:
-        """Write an ONNX graph that takes `X` with any number of rows; docs/saving.md names its outputs."""
+    def to_onnx(self, path: PathLike, *, dtype: Any = None) -> None:
+        """Write an ONNX graph that takes `X` with any number of rows, in `dtype` or the weights' own.
+
+        A classifier's gives `label` and `probabilities`, and a regressor's gives `y`.
+        """
         from gpunn.storage.onnx_export import export
 
-        export(path, self._predictor()[0].states, getattr(self, "classes_", None), squeezes=True)
+        export(path, self._predictor()[0].states, getattr(self, "classes_", None), squeezes=True, dtype=dtype)
 
     def save(self, path: PathLike, optimizer: bool = True) -> None:
         """Write one safetensors file, atomically. `optimizer=False` keeps only what prediction needs."""

@@ -82,6 +82,15 @@ class MLPEstimator(Estimator):
         fit_model(self, given, self._resume_fits, options)
         return self
 
+    def to_torch(self) -> Any:
+        """A PyTorch module in `eval()` mode, with copies of the weights and the scaling.
+
+        It gives what `predict_proba` does, or for a regressor what `predict` does.
+        """
+        from gpunn.storage.to_torch import to_torch
+
+        return to_torch(self._predictor()[0].states, as_estimator=True)
+
 
 def warn_if_unconverged(fits: Sequence[ModelFit]) -> None:
     """A cosine schedule is meant to run to its end, so that is no cause."""

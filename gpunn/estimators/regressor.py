@@ -18,10 +18,12 @@ from gpunn.estimators.predicting import Regressing
 from gpunn.estimators.settings import Settings
 from gpunn.formulas.losses import loss_parameter
 from gpunn.layers.architecture import Architecture, Array
+from gpunn.storage.skl2onnx_hook import known_to_skl2onnx
 
 _LOSSES = ("squared_error", "poisson", "absolute_error", "huber", "quantile")
 
 
+@known_to_skl2onnx
 class MLPRegressor(Regressing, BaseMLP):
     """scikit-learn's `MLPRegressor`, with all its parameters and attributes, and these besides.
 

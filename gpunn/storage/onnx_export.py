@@ -2,57 +2,75 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gpunn.errors import warn
-from gpunn.formulas.activations import LEAK
-from gpunn.formulas.losses import LOSSES
+from gpunn.formulas.printers.onnx import add_primitive
 from gpunn.layers.architecture import Architecture, Array
 from gpunn.state import State
 from gpunn.storage.onnx_graph import Graph
+from gpunn.storage.translation import translate
 from gpunn.storage.writing import PathLike
 
 _COARSEST_ROUNDING = 1e-3  # of a column's spread
+_OUTPUT_OPERATORS = {"identity": "Identity", "logistic": "Sigmoid", "exp": "Exp", "softmax": "Softmax"}
 
 
-def _gelu(g: Graph, u: str) -> str:
-    # onnxruntime has Erf in float32 only.
-    erf = g.cast(g("Erf", g.cast(g("Mul", u, 1 / math.sqrt(2)), np.float32)))
-    return g("Mul", g("Mul", u, 0.5), g("Add", erf, 1.0))
+class _Nodes:
+    """The `Target` that adds a stack's forward pass to a graph. Values are (models, rows, units)."""
+
+    def __init__(self, g: Graph, states: Sequence[State]) -> None:
+        flat = np.stack([state.parameters for state in states]).astype(g.dtype)
+        self._g, self._transposed = g, [view.mT for view in states[0].architecture.layout.views(flat)]
+
+    def constant(self, value: float) -> str:
+        return self._g.constant(value)
+
+    def primitive(self, name: str, *args: str) -> str:
+        return add_primitive(self._g, name, *args)
+
+    def vector(self, parameter: int) -> str:
+        return self._g.constant(self._transposed[parameter])
+
+    def product(self, parameter: int, h: str) -> str:
+        theta = self._transposed[parameter]
+        return self._g("Add", self._g("MatMul", h, theta[:, 1:]), theta[:, :1])
+
+    def part(self, x: str, start: int, stop: int) -> str:
+        return self._g("Slice", x, *np.array([[start], [stop], [-1]], np.int64))
+
+    def join(self, *parts: str) -> str:
+        return self._g("Concat", *parts, axis=-1)
+
+    def sum_units(self, x: str) -> str:
+        return self._g.sum(x, axis=2, keepdims=True)
 
 
-_FUNCTIONS: dict[str, Callable[[Graph, str], str]] = {
-    "relu": lambda g, u: g("Relu", u),
-    "sigmoid": lambda g, u: g("Sigmoid", u),
-    "logistic": lambda g, u: g("Sigmoid", u),
-    "tanh": lambda g, u: g("Tanh", u),
-    "identity": lambda g, u: u,
-    "leaky_relu": lambda g, u: g("Max", u, g("Mul", u, LEAK)),
-    "gelu": _gelu,
-    "silu": lambda g, u: g("Mul", u, g("Sigmoid", u)),
-    "softmax": lambda g, u: g("Softmax", u, axis=-1),
-    "exp": lambda g, u: g("Exp", u),
-}
-
-
-def stack_outputs(g: Graph, states: Sequence[State], x: str) -> str:
-    """What these networks of one architecture predict, (models, rows, outputs), from x, (rows, inputs)."""
+def stack_logits(g: Graph, states: Sequence[State], x: str) -> str:
+    """The last layer of networks of one architecture, (models, rows, outputs), from x, (rows, inputs)."""
     architecture = states[0].architecture
     if states[0].input_scaling is not None:  # in float64, so that a column with a large mean keeps its digits
         scaling = np.stack([state.input_scaling for state in states]).astype(np.float64)
         x = g("Mul", g("Sub", g.cast(x, np.float64), scaling[:, :1]), scaling[:, 1:])
-    h = g.cast(x)
-    layers = architecture.layout.theta(np.stack([state.parameters for state in states]).astype(g.dtype))
-    for theta, function in zip(layers, (*architecture.activations, LOSSES[architecture.loss].output.name)):
-        h = _FUNCTIONS[function](g, g("Add", g("MatMul", h, theta.mT[:, 1:]), theta.mT[:, :1]))
+    u, _ = translate(_Nodes(g, states), architecture, architecture.layers, g.cast(x), architecture.sizes[0])
+    return str(u)
+
+
+def stack_outputs(g: Graph, states: Sequence[State], x: str) -> str:
+    """What they predict, likewise: probabilities, or targets in their own units."""
+    architecture = states[0].architecture
+    operator = _OUTPUT_OPERATORS[architecture.objective.output.name]
+    y = g(operator, stack_logits(g, states, x), **({"axis": 2} if operator == "Softmax" else {}))
     if states[0].target_scaling is not None:
         scaling = np.stack([state.target_scaling for state in states]).astype(g.dtype)
-        h = g("Add", g("Div", h, scaling[:, 1:]), scaling[:, :1])
-    return h
+        y = g("Add", g("Div", y, scaling[:, 1:]), scaling[:, :1])
+    if isinstance(quantiles := architecture.loss_parameter, tuple):
+        ascending, _ = g.several("TopK", [y, np.array([len(quantiles)], np.int64)], ["", ""], largest=0)
+        y = g("Gather", ascending, np.argsort(np.argsort(quantiles)), axis=2)
+    return y
 
 
 def _label_table(classes: Array) -> Array:
@@ -70,14 +88,14 @@ def _label_table(classes: Array) -> Array:
 def decide(g: Graph, y: str, architecture: Architecture, classes: Array) -> tuple[str, str]:
     """A classifier's labels and probabilities, from its mean output y, (rows, outputs)."""
     outputs = architecture.sizes[-1]
-    if _is_multilabel(architecture):
+    if is_multilabel(architecture):
         return g.cast(g("Greater", y, 0.5), np.int64), y
     probabilities = g("Concat", g("Sub", 1.0, y), y, axis=1) if outputs == 1 else y
     table = _label_table(np.resize(classes, max(2, outputs)))
     return g("Gather", table, g("ArgMax", probabilities, axis=1, keepdims=0)), probabilities
 
 
-def _is_multilabel(architecture: Architecture) -> bool:
+def is_multilabel(architecture: Architecture) -> bool:
     return architecture.sizes[-1] > 1 and architecture.loss == "binary_cross_entropy"
 
 
@@ -89,7 +107,7 @@ def add_outputs(
     if classes is not None:
         classes = np.asarray(classes)
         label, probabilities = decide(g, y, architecture, classes)
-        if _is_multilabel(architecture):
+        if is_multilabel(architecture):
             g.output(label, "label", np.int64, outputs)
         else:
             g.output(label, "label", _label_table(classes).dtype)

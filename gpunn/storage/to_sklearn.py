@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,13 @@ from sklearn.base import is_classifier
 from sklearn.preprocessing import LabelBinarizer
 
 from gpunn.estimators.labels import is_multilabel
-from gpunn.layers.architecture import Array
+from gpunn.formulas.outputs import EXP
+from gpunn.layers.architecture import Architecture, Array
 from gpunn.state import State
 
 _ACTIVATIONS = {"relu": "relu", "sigmoid": "logistic", "tanh": "tanh", "identity": "identity"}
+_FOR_TRAINING = ("frozen_layers", "ignores_missing", "embedding_rate")
+_WAY_OUT = "Use to_onnx, to_torch or save."
 SHARED_ATTRIBUTES = (
     *(
         "n_features_in_",
@@ -40,7 +44,7 @@ def _folded(state: State) -> list[Array]:
         theta[0][:, 0] -= theta[0][:, 1:] @ shift
     if state.target_scaling is not None:
         shift, factor = state.target_scaling
-        if state.architecture.loss == "poisson":
+        if state.architecture.objective.output is EXP:
             theta[-1][:, 0] -= np.log(factor)
         else:
             theta[-1] /= factor[:, None]
@@ -48,22 +52,42 @@ def _folded(state: State) -> list[Array]:
     return theta
 
 
+def _hidden_activation(architecture: Architecture) -> str:
+    first, *others = architecture.activations or ("relu",)
+    is_mixed = any(other != first for other in others)
+    if is_mixed or not isinstance(first, str) or first not in _ACTIVATIONS:
+        given = list(architecture.activations) if is_mixed else first
+        raise ValueError(
+            f"scikit-learn's MLP cannot express activation={given!r}: it has one of "
+            f"{', '.join(_ACTIVATIONS.values())} for all layers. {_WAY_OUT}"
+        )
+    return _ACTIVATIONS[first]
+
+
+def _check_plain(architecture: Architecture) -> None:
+    """Any setting that is not known to act on training alone is refused, so that no new one is lost."""
+    for setting in fields(architecture):
+        value = getattr(architecture, setting.name)
+        if setting.kw_only and value != setting.default and setting.name not in _FOR_TRAINING:
+            raise ValueError(f"scikit-learn's MLP cannot express {setting.name}={value!r}. {_WAY_OUT}")
+    if isinstance(quantiles := architecture.loss_parameter, tuple):
+        raise ValueError(
+            f"scikit-learn's MLP cannot express quantile={list(quantiles)}, which sorts. {_WAY_OUT}"
+        )
+
+
 def to_sklearn(model: Any) -> Any:
     state = model._network()._state
     architecture = state.architecture
-    names = set(architecture.activations) or {"relu"}
-    if len(names) > 1 or not names <= set(_ACTIVATIONS):
-        raise ValueError(
-            f"scikit-learn's MLP cannot express activation={model.activation!r}: it has one of "
-            f"{', '.join(_ACTIVATIONS.values())} for all layers. Use to_onnx or save."
-        )
+    _check_plain(architecture)
+    activation = _hidden_activation(architecture)
     theirs = neural_network.MLPClassifier() if is_classifier(model) else neural_network.MLPRegressor()
     parameters = {name: copy.deepcopy(getattr(model, name)) for name in theirs.get_params()}
-    parameters |= {"activation": _ACTIVATIONS[names.pop()], "hidden_layer_sizes": architecture.sizes[1:-1]}
+    parameters |= {"activation": activation, "hidden_layer_sizes": architecture.sizes[1:-1]}
     if model.learning_rate == "cosine":
         parameters["learning_rate"] = "constant"
     if not is_classifier(model):
-        parameters["loss"] = "poisson" if architecture.loss == "poisson" else "squared_error"
+        parameters["loss"] = "poisson" if architecture.objective.output is EXP else "squared_error"
     theirs.set_params(**parameters)
     vars(theirs).update(
         {name: copy.deepcopy(getattr(model, name)) for name in SHARED_ATTRIBUTES if hasattr(model, name)}

@@ -84,15 +84,16 @@ _SPELLED_OUT: dict[str, Callable[..., str]] = {
 }
 
 
+def add_primitive(g: Graph, name: str, *args: str) -> str:
+    if name == "maximum" and np.array_equal(g.constants.get(args[1], np.nan), 0):
+        return g("Relu", args[0])  # which runtimes know best
+    return g(_OPERATORS[name], *args) if name in _OPERATORS else _SPELLED_OUT[name](g, *args)
+
+
 def add_formula(g: Graph, formula: Formula, operands: Sequence[str]) -> list[str]:
     """Add the formula's nodes on the values of these names, and give the names of its outputs."""
     names = list(operands)
     for op, args, constant in formula.nodes[formula.inputs :]:
         arguments = [names[arg] for arg in args]
-        if op == "constant":
-            names.append(g.constant(constant))
-        elif op in _OPERATORS:
-            names.append(g(_OPERATORS[op], *arguments))
-        else:
-            names.append(_SPELLED_OUT[op](g, *arguments))
+        names.append(g.constant(constant) if op == "constant" else add_primitive(g, op, *arguments))
     return [names[output] for output in formula.outputs]

@@ -1,24 +1,14 @@
-import numpy as np
 import pandas as pd
 import pytest
 from sklearn import neural_network
 
 import gpunn
-from gpunn import MLPClassifier, MLPEnsembleClassifier, MLPEnsembleRegressor, MLPRegressor
-from gpunn.formulas.activations import ACTIVATIONS
-from tests.support import assert_close, problem
+from gpunn import MLPClassifier, MLPEnsembleRegressor, MLPRegressor
+from tests.storage.models import CLASSES, SIGNAL, TARGETS, X, bent, log_cosh
+from tests.support import assert_close
 
-X, SIGNAL = problem(60, 4, 3, "huber")
-X = X * [1, 10, 0.1, 1] + [0, 50, 0, -3]
 BASE = {"hidden_layer_sizes": (5, 4), "max_iter": 5, "random_state": 0, "learning_rate_init": 0.05}
 OURS = BASE | {"standardize": True, "device": "cpu"}
-CLASSES = {
-    "binary": SIGNAL[:, 0] > 0,
-    "text": np.array(["=a", "né", "c"], object)[SIGNAL.argmax(axis=1)],
-    "numbers": SIGNAL.argmax(axis=1) * 10,
-    "multilabel": (SIGNAL > 0).astype(int),
-}
-TARGETS = {"squared_error": SIGNAL * 30 + 7, "poisson": np.exp(SIGNAL[:, 0] + 3), "quantile": SIGNAL[:, 0]}
 
 
 @pytest.mark.parametrize("kind", [*CLASSES, *TARGETS])
@@ -52,7 +42,7 @@ def test_from_sklearn_copies_the_model(dtype, options, tmp_path):
     assert_close(ours.predict_proba(X), theirs.predict_proba(X), 1e-5)
 
 
-def test_what_cannot_be_expressed_is_refused_by_name(tmp_path):
+def test_what_cannot_be_expressed_is_refused_by_name():
     for activation in ("gelu", ["relu", "tanh"]):
         with pytest.raises(ValueError, match=r"cannot express activation=.*(gelu|tanh)"):
             MLPClassifier(**OURS, activation=activation).fit(X, CLASSES["binary"]).to_sklearn()
@@ -60,34 +50,26 @@ def test_what_cannot_be_expressed_is_refused_by_name(tmp_path):
         MLPEnsembleRegressor().to_sklearn()
     with pytest.raises(ValueError, match=r"fitted is a MLPRegressor. Give scikit-learn's"):
         gpunn.from_sklearn(MLPRegressor())
-    with pytest.raises(ValueError, match="ONNX cannot express labels"):
-        MLPClassifier(**OURS).fit(X, CLASSES["numbers"].astype("M8[D]")).to_onnx(tmp_path / "model")
-    assert list(tmp_path.iterdir()) == []
 
 
-def run_onnx(model, rows, folder):
-    model.to_onnx(folder / "model.onnx")
-    return pytest.importorskip("onnxruntime").InferenceSession(folder / "model.onnx").run(None, {"X": rows})
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"embedding": 2},
+        {"layer_norm": True},
+        {"residual": True},
+        {"loss": "quantile", "quantile": [0.1, 0.9]},
+    ],
+)
+def test_layers_that_scikit_learn_lacks_are_refused_by_name(options):
+    model = MLPRegressor(**OURS, **options).fit(X, TARGETS["quantile"])
+    with pytest.raises(ValueError, match=f"cannot express {list(options)[-1]}="):
+        model.to_sklearn()
 
 
-@pytest.mark.parametrize("precision", ["float32", "float64"])
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_onnx_runs_a_network_on_any_number_of_rows(activation, precision, tmp_path):
-    net = gpunn.Network([3, 5, 2], activation, random_state=0, precision=precision)
-    for rows in (SIGNAL[:1].astype(precision), SIGNAL.astype(precision)):
-        assert_close(run_onnx(net, rows, tmp_path), [net.predict(rows)], 1e-6)
-
-
-@pytest.mark.parametrize("members", [0, 3])
-@pytest.mark.parametrize("kind", [*CLASSES, *TARGETS])
-def test_onnx_runs_estimators_and_ensembles(kind, members, tmp_path):
-    rows, classifies = X.astype(np.float32), kind in CLASSES
-    model = MLPClassifier(**OURS) if classifies else MLPRegressor(kind, **OURS)
-    if members:
-        model = (MLPEnsembleClassifier if classifies else MLPEnsembleRegressor)(
-            model.set_params(early_stopping=True), members
-        )
-    outputs = run_onnx(model.fit(rows, (CLASSES | TARGETS)[kind]), rows, tmp_path)
-    if classifies:
-        assert outputs[0].tolist() == model.predict(rows).tolist()
-    assert_close(outputs[-1], model.predict_proba(rows) if classifies else model.predict(rows), 1e-5)
+def test_what_acts_on_training_alone_is_left_behind():
+    options = {"frozen_layers": 1, "missing_targets": "ignore", "weight_averaging": 0.9}
+    model = MLPRegressor(log_cosh, **OURS, **options).fit(X, SIGNAL)
+    assert_close(model.to_sklearn().predict(X), model.predict(X), 1e-5)
+    with pytest.raises(ValueError, match=r"cannot express activation=Activation\(bent\)"):
+        MLPRegressor(**OURS, activation=bent).fit(X, SIGNAL).to_sklearn()
