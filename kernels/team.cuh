@@ -7,22 +7,25 @@ struct Alone {
     template <class T> __device__ T largest(T x) const { return x; }
 };
 
+// What another thread of the warp holds.
+template <class T> __device__ T exchanged(const T& x, int distance) { return __shfl_xor_sync(~0u, x, distance); }
+
 // The LANES threads of a block that have the same threadIdx.x % COLUMNS. Every thread gets the result.
 template <int COLUMNS, int LANES> struct BlockTeam {
-    static constexpr int lanes = LANES;
-    const int lane = threadIdx.x / COLUMNS;
+    static_assert(32 % COLUMNS == 0 && COLUMNS * LANES % 32 == 0, "each warp holds a share of every team");
+    static constexpr int lanes = LANES, warps = COLUMNS * LANES / 32;
+    const int lane = threadIdx.x / COLUMNS, column = threadIdx.x % COLUMNS;
 
     template <class T, class Combine> __device__ T reduce(T x, Combine combine) const {
-        __shared__ T parts[COLUMNS * LANES];
-        T* const own = parts + threadIdx.x;
-        *own = x;
-        __syncthreads();
-        for (int half = LANES / 2; half > 0; half /= 2) {
-            if (lane < half) *own = combine(*own, own[half * COLUMNS]);
+        for (int distance = 16; distance >= COLUMNS; distance /= 2) x = combine(x, exchanged(x, distance));
+        if constexpr (warps > 1) {
+            __shared__ T parts[warps][COLUMNS];
+            if (threadIdx.x % 32 < COLUMNS) parts[threadIdx.x / 32][column] = x;
+            __syncthreads();
+            x = parts[0][column];
+            for (int warp = 1; warp < warps; ++warp) x = combine(x, parts[warp][column]);
             __syncthreads();
         }
-        x = parts[threadIdx.x % COLUMNS];
-        __syncthreads();
         return x;
     }
     template <class T> __device__ T sum(T x) const {

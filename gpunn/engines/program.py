@@ -219,6 +219,12 @@ def writes(op: Op) -> list[Value]:
     return []
 
 
+def last_writer(program: Program, value: Value) -> int:
+    """The index of the last op that writes this value's buffer."""
+    written = ({own.buffer for own in writes(op)} for op in program.ops)
+    return max(index for index, buffers in enumerate(written) if value.buffer in buffers)
+
+
 @dataclass(frozen=True)
 class Style:
     """How an engine likes its maps. Whatever is chosen, the results are the same."""

@@ -18,11 +18,13 @@ from gpunn.layers.architecture import Array
 _TYPES = {"float32": 0, "float64": 1, "bfloat16": 14}  # cudaDataType
 _COMPUTE = {"float32": 68, "bfloat16": 68, "float64": 70, "tf32": 77}  # cublasComputeType_t
 _DEFAULT_ALGORITHM = -1
+_NO_NARROW_SUMS = 16  # or the parts of a sum that cuBLAS splits could be added in bfloat16
 _SIZES = [c_void_p, c_int, c_int, c_int, c_int, c_int]  # handle, two transpositions, m, n, k
 _MATRIX = [c_void_p, c_int, c_int]  # address, type, leading dimension
 _STRIDED = [*_MATRIX, c_longlong]  # and the elements from one model to the next
 _SIGNATURES: dict[str, list[Any]] = {
     "cublasCreate_v2": [c_void_p],
+    "cublasSetMathMode": [c_void_p, c_int],
     "cublasSetStream_v2": [c_void_p, c_void_p],
     "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
     "cublasGemmEx": [*_SIZES, c_void_p, *_MATRIX * 2, c_void_p, *_MATRIX, c_int, c_int],
@@ -54,6 +56,7 @@ def _borrow_handle(borrower: object, device: int) -> c_void_p:
     except IndexError:
         handle = c_void_p()
         library().cublasCreate_v2(ctypes.byref(handle))
+        library().cublasSetMathMode(handle, _NO_NARROW_SUMS)
     weakref.finalize(borrower, idle.append, handle)
     return handle
 

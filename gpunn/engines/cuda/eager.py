@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
+import cupy
 import numpy as np
 
 from gpunn.engines.base import step_flops
@@ -12,8 +12,10 @@ from gpunn.engines.cuda.base import GpuEngine
 from gpunn.engines.cuda.cublas import Products
 from gpunn.engines.cuda.ops import CupyOps, products_if_needed
 from gpunn.engines.ops import Task
-from gpunn.layers import backprop
-from gpunn.layers.architecture import Array
+from gpunn.engines.program import Update
+from gpunn.engines.recorder import Step
+from gpunn.layers.parameters import Array
+from gpunn.layers.steps import training_step
 
 # A small card does this in about 0.1 s; in float64 it is some 32 times slower.
 _FLOPS_PER_CALL = 4e11
@@ -21,13 +23,13 @@ _MOST_STEPS_PER_CALL = 1024
 
 
 class EagerGpu(GpuEngine):
-    def __init__(self, task: Task, step: Callable[[Any], object] = backprop.training_step) -> None:
+    def __init__(self, task: Task, step: Step = training_step) -> None:
         super().__init__(task)
-        self.ops = CupyOps(task.stack, task.batch, self._products(task))
-        self.ops.feed = self.feed
-        step(self.ops)
-        if task.stack.moments is None:
-            self.ops.advance()
+        self.ops = CupyOps(task.stack, task.batch, self._products(task), self.feed)
+        self.ops.bind(step)
+        self._step = [call for calls in self.ops.calls for call in calls]
+        if not isinstance(self.ops.program.ops[-1], Update):  # which would move on to the next batch
+            self._step.append(partial(cupy.add, self.feed.cursor, 1, self.feed.cursor))
         flops = _FLOPS_PER_CALL / (8 if task.stack.dtype == np.float64 else 1)
         self.steps_per_call = int(
             np.clip(flops / task.stack.models / step_flops(task), 1, _MOST_STEPS_PER_CALL)
@@ -47,7 +49,8 @@ class EagerGpu(GpuEngine):
         if begins_epoch:
             self.feed.rewind()
         for _ in range(n_steps):
-            self.ops.replay()
+            for call in self._step:
+                call()
         if ends_epoch:
             self.ops.collect_totals()
 

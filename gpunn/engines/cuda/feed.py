@@ -10,7 +10,7 @@ import cupyx
 import numpy as np
 
 from gpunn.data.arrays import is_sparse, on_host, row_chunks, to_host
-from gpunn.engines.cuda import kernels
+from gpunn.engines.cuda.kernel import Call, Kernel
 from gpunn.engines.ops import Epoch, Plan, Task, Walk
 from gpunn.layers.architecture import Array
 
@@ -60,6 +60,27 @@ class DeviceFeed:
         self._rows = cupy.zeros((row_lines, longest), np.int32)
         self._shuffles = cupy.zeros((shuffle_lines, longest), np.int32)
         self._has_rows, self.longest_span = False, task.steps
+        self._resolve_order = self._bind_order(task)
+
+    def _bind_order(self, task: Task) -> Call:
+        """`Order.resolve` on the device; it also puts the cursor at the epoch's first step."""
+        kernel = Kernel("row_order", self.plan.dtype, "pack.cuh")
+        kernel.reads(rows=self._rows, shuffles=self._shuffles, walks=self._walks, longest=self._rows.shape[1])
+        kernel.divides_by(M=task.stack.models, batch=task.batch)
+        kernel.writes(order=self.order, cursor=self.cursor)
+        body = """
+            const long long line = quotient(i, batch_reciprocal), step = quotient(line, M_reciprocal);
+            const long long model = line - step * M, place = i + (step - line) * batch;
+            const long long* walk = &walks[model * WALK_COLUMNS];
+            int row = -1;
+            if (place < walk[WALK_COUNT]) {
+                const long long position = (walk[WALK_STRIDE] * place + walk[WALK_SHIFT]) % walk[WALK_COUNT];
+                row = rows[walk[WALK_ROWS] * longest + shuffles[walk[WALK_SHUFFLE] * longest + position]];
+            }
+            order[i] = row;
+            if (i == 0) cursor[0] = 0;
+        """
+        return kernel.elementwise(body, self.order.size)
 
     def _allocate(self, task: Task, window: int) -> None:
         models = task.stack.models
@@ -80,8 +101,7 @@ class DeviceFeed:
 
     def rewind(self) -> None:
         """The device's part of starting an epoch; a graph may hold it."""
-        extents = self._rows.shape[1], *self.order.shape[1:]
-        kernels.row_order()(self._rows, self._shuffles, self._walks, *extents, self.order, self.cursor)
+        self._resolve_order()
 
     def spans(self, first_step: int, n_steps: int) -> Iterator[tuple[int, int]]:
         """The same steps in runs whose data is there when the caller submits them."""
