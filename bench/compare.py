@@ -7,7 +7,7 @@ import argparse
 import json
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--seconds", type=float, default=0.5, help="the least that a timed fit should last (default: 0.5)")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: gpunn's back end")
     add("--data", type=Path, metavar="FOLDER", help="holds sofia-demo.train and letter-recognition.data")
+    add("--baseline", type=Path, metavar="FOLDER", help="another checkout of gpunn, to run beside this one")
     add("--out", type=Path, metavar="FOLDER", default=Path("build/bench"), help="default: build/bench")
     add("--rehearse", action="store_true", help="run everything at toy sizes, and report no times")
     options = parser.parse_args(argv)
@@ -38,7 +39,18 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error(f"--rounds must be at least 1, not {options.rounds}")
     if options.data and not options.data.is_dir():
         parser.error(f"--data must be a folder, and {options.data} is not")
+    if options.baseline and not (options.baseline / "gpunn" / "__init__.py").is_file():
+        parser.error(
+            f"--baseline must be a checkout of gpunn, and {options.baseline} has no gpunn/__init__.py"
+        )
     return options
+
+
+def baseline_of(job: Job, options: argparse.Namespace) -> Job:
+    """The same job for the other checkout, which keeps its compiled code apart."""
+    caches = (options.out / "baseline-caches").resolve()
+    checkout = options.baseline.resolve()
+    return replace(job, contender=f"baseline-{job.variant}", checkout=str(checkout), caches=str(caches))
 
 
 def plan(options: argparse.Namespace, device: str) -> Iterator[tuple[Row, list[Job]]]:
@@ -50,7 +62,10 @@ def plan(options: argparse.Namespace, device: str) -> Iterator[tuple[Row, list[J
             too_large = device == "cpu" and workload in WORKLOADS and WORKLOADS[workload].gpu_only
             if names and workload in options.workloads and not too_large:
                 shared = (device, options.seconds, data, options.rehearse)
-                yield row, [Job(row.name, workload, name, *shared) for name in names]
+                jobs = [Job(row.name, workload, name, *shared) for name in names]
+                if options.baseline:
+                    jobs += [baseline_of(job, options) for job in jobs if job.contender.startswith("gpunn")]
+                yield row, jobs
 
 
 def publish(cells: list[Cell], host: dict[str, Any], options: argparse.Namespace) -> None:
@@ -87,9 +102,8 @@ def main(argv: list[str] | None = None) -> int:
             if row.needs_data and not options.data:
                 cells += [Cell(j.row, j.workload, j.contender, "skipped", "needs --data") for j in jobs]
             else:
-                cells += measure(
-                    jobs, options.rounds or (1 if options.rehearse else row.rounds), fresh=row.fresh
-                )
+                rounds = options.rounds or (1 if options.rehearse else row.rounds)
+                cells += measure(jobs, rounds, fresh=row.fresh, uncached=row.uncached)
     finally:  # an interrupted run keeps what it has measured
         if cells:
             publish(cells, host, options)

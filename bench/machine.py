@@ -8,6 +8,7 @@ import os
 import platform
 import subprocess
 import sys
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,16 +17,43 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # These pin OpenBLAS to an older processor's kernels, which would slow only the contenders that use it.
 BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-PACKAGES = ("gpunn", "numpy", "scipy", "numba", "scikit-learn", "torch", "jax", "cupy")
+PACKAGES = (
+    "gpunn",
+    "numpy",
+    "scipy",
+    "numba",
+    "scikit-learn",
+    "torch",
+    "jax",
+    "cupy-cuda12x",
+    "cupy-cuda13x",
+)
+CACHES = (
+    "GPUNN_CACHE_DIR",
+    "NUMBA_CACHE_DIR",
+    "CUPY_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+    "TORCHINDUCTOR_CACHE_DIR",
+)
 
 
-def environment(device: str = "auto") -> dict[str, str]:
-    """The environment of a benchmark's child process."""
+def environment(device: str = "auto", caches: str | None = None) -> dict[str, str]:
+    """The environment of a benchmark's child process. `caches` is a folder for all its compiled code."""
     variables = {name: value for name, value in os.environ.items() if name not in BLAS_OVERRIDES}
     variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the contenders share one GPU
     if device == "cpu":
         variables |= {"JAX_PLATFORMS": "cpu", "GPUNN_BACKEND": "numpy"}
+    if caches:
+        variables |= {name: os.path.join(caches, name.lower()) for name in CACHES}
     return variables
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 def cores() -> int:
@@ -34,7 +62,7 @@ def cores() -> int:
 
 def describe(device: str = "auto") -> dict[str, Any]:
     """Hardware, BLAS and versions as this process sees them."""
-    import scipy.linalg  # noqa: F401  (loads SciPy's BLAS to_device_of NumPy's)
+    import scipy.linalg  # noqa: F401  (loads SciPy's BLAS beside NumPy's)
     from threadpoolctl import threadpool_info
 
     from bench.workloads import mnist_source
@@ -50,7 +78,6 @@ def describe(device: str = "auto") -> dict[str, Any]:
         gpu = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     models = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
-    installed = {package.name: package.version for package in metadata.distributions()}
     return {
         "device": device,
         "gpu": gpu,
@@ -61,10 +88,7 @@ def describe(device: str = "auto") -> dict[str, Any]:
             for pool in threadpool_info()
             if pool["user_api"] == "blas"
         ),
-        "versions": {"python": platform.python_version()}
-        | {
-            name: version for name, version in sorted(installed.items()) if name.split("-cuda")[0] in PACKAGES
-        },
+        "versions": _versions(),
         "mnist": mnist_source(),
     }
 

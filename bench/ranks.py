@@ -1,4 +1,7 @@
-"""One CPU rank against two on the wide workload, through mpiexec. `batch_size` is each rank's."""
+"""One CPU rank against two on the wide workload, through mpiexec. `batch_size` is each rank's.
+
+It reports ratios only. The workload's rows/s are bench.compare's to give.
+"""
 
 import argparse
 import json
@@ -12,7 +15,7 @@ from typing import Any
 
 from bench import machine
 from bench.contenders.estimators import Gpunn, outcome
-from bench.report import markdown, number
+from bench.report import markdown
 from bench.trials import CHECKED_ROWS, timed
 from bench.workloads import TOY_EPOCHS, WORKLOADS, learned, load, relative_error
 
@@ -34,7 +37,7 @@ def be_a_rank(options: argparse.Namespace) -> None:
         model.set_params(max_iter=epochs).fit(X_shard, y_shard, comm=comm)
         comm.Barrier()
 
-    fit(1)
+    fit(epochs)  # the same fit, so that whatever engine it takes is loaded
     rate = workload.rows * epochs / timed(fit, epochs)
     if comm.rank == 0:
         error = relative_error(outcome([model], X[:CHECKED_ROWS], False), y[:CHECKED_ROWS])
@@ -63,7 +66,7 @@ def launch(ranks: int, threads: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.ranks", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--engine", default="auto")
     parser.add_argument("--rehearse", action="store_true", help="run at a toy size, and report no times")
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
@@ -80,13 +83,12 @@ def main() -> None:
         [launch(*layout) for layout in layouts] for _ in range(1 if options.rehearse else options.rounds)
     ]
     baseline = median(results[0]["rate"] for results in rounds)
-    lines = [["ranks", "BLAS threads each", "engine", "rows/s", "min to max", "ratio"]]
+    lines = [["ranks", "BLAS threads each", "engine", "speed ratio", "min to max"]]
     for results in zip(*rounds, strict=True):
-        rates = sorted(result["rate"] for result in results)
-        spread = f"{number(rates[0])} to {number(rates[-1])}"
-        figures = [number(median(rates)), spread, f"{median(rates) / baseline:.2f}"]
+        ratios = sorted(result["rate"] / baseline for result in results)
+        figures = [f"{median(ratios):.2f}", f"{ratios[0]:.2f} to {ratios[-1]:.2f}"]
         setup = [str(results[0][key]) for key in ("ranks", "threads", "engine")]
-        lines.append(setup + (["rehearsed", "", ""] if options.rehearse else figures))
+        lines.append(setup + (["rehearsed", ""] if options.rehearse else figures))
     print(f"{machine.summary(machine.probe('cpu'))}\n\n{markdown(lines)}")
 
 

@@ -1,6 +1,6 @@
 """Samples become medians, ratios and one table."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
@@ -52,20 +52,34 @@ def _find(cells: list[Cell], goal: Goal, name: str) -> Cell | None:
     return max((cell for cell in measured if matches(cell.contender)), key=lambda c: c.speed, default=None)
 
 
+def _against_baseline(cells: list[Cell]) -> list[Goal]:
+    return [
+        Goal(cell.row, cell.workload, cell.contender.replace("baseline", "gpunn"), cell.contender)
+        for cell in cells
+        if cell.contender.startswith("baseline-")
+    ]
+
+
 def ratios(cells: list[Cell], device: str) -> list[dict[str, Any]]:
     """Each goal whose subject was measured. Its value and verdict are None where the rival was not."""
     results = []
-    for goal in GOALS[device]:
-        subject = _find(cells, goal, goal.subject)
-        if subject is None:
+    seen = set()
+    for goal in [*GOALS[device], *_against_baseline(cells)]:
+        subject, pair = _find(cells, goal, goal.subject), replace(goal, bound=None)
+        if subject is None or pair in seen:
             continue
+        seen.add(pair)
         if goal.rival is None:
             value, rival = median(subject.values), None
         elif other := _find(cells, goal, goal.rival):
             value, rival = subject.speed / other.speed, other.contender
+        elif goal.bound is None:
+            continue
         else:
             value, rival = None, goal.rival
-        met = None if value is None else value >= goal.bound if rival else value <= goal.bound
+        met = None
+        if value is not None and goal.bound is not None:
+            met = value >= goal.bound if rival else value <= goal.bound
         where = {"row": goal.row, "workload": goal.workload, "contender": subject.contender}
         results.append(where | {"rival": rival, "value": value, "goal": goal.bound, "met": met})
     return results
@@ -78,10 +92,12 @@ def number(value: float) -> str:
 def _verdict(ratio: dict[str, Any]) -> str:
     if ratio["value"] is None:
         return f"{ratio['rival']} not measured"
+    if ratio["goal"] is None:
+        return f"{ratio['value']:.2f}x {ratio['rival']}"
     word = "met" if ratio["met"] else "MISSED"
     if ratio["rival"] is None:
         return f"at most {ratio['goal']:g}: {word}"
-    return f"{ratio['value']:.2f}x {ratio['rival']}, goal {ratio['goal']:g}: {word}"
+    return f"{ratio['value']:.2f}x {ratio['rival']}, goal {ratio['goal']:.3g}: {word}"
 
 
 def markdown(lines: list[list[str]]) -> str:

@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from bench.machine import ROOT, environment
@@ -26,7 +27,7 @@ class Worker:
             stdout=subprocess.PIPE,
             bufsize=0,
             cwd=ROOT,
-            env=environment(job.device),
+            env=environment(job.device, job.caches),
             process_group=0,
         )
 
@@ -55,22 +56,29 @@ class Worker:
         self.process.stdout.close()
 
 
-def _once(job: Job) -> dict[str, Any]:
-    with closing(Worker(job)) as worker:
+def _once(job: Job, uncached: bool) -> dict[str, Any]:
+    with (
+        TemporaryDirectory() as empty,
+        closing(Worker(replace(job, caches=empty) if uncached else job)) as worker,
+    ):
         return worker.receive()
 
 
-def measure(jobs: list[Job], rounds: int, *, fresh: bool = False) -> list[Cell]:
-    """One cell a job. With `fresh`, each sample comes from a new process, after one that fills the caches."""
+def measure(jobs: list[Job], rounds: int, *, fresh: bool = False, uncached: bool = False) -> list[Cell]:
+    """One cell a job.
+
+    With `fresh`, each sample comes from a new process. One before them fills the caches of compiled code,
+    unless `uncached` asks for empty ones each time.
+    """
     cells = [Cell(job.row, job.workload, job.contender) for job in jobs]
     with ExitStack() as stack:
         workers = [] if fresh else [stack.enter_context(closing(Worker(job))) for job in jobs]
-        for i, cell in enumerate(cells):
-            reply = _once(jobs[i]) if fresh else workers[i].receive()
+        for i, cell in enumerate([] if uncached else cells):
+            reply = _once(jobs[i], uncached) if fresh else workers[i].receive()
             if reply["status"] != "ok":
                 cell.record(reply)
         for turn in range(rounds):
             for i in [(i + turn) % len(jobs) for i in range(len(jobs))]:  # no one always goes first
                 if cells[i].status == "ok":
-                    cells[i].record(_once(jobs[i]) if fresh else workers[i].ask())
+                    cells[i].record(_once(jobs[i], uncached) if fresh else workers[i].ask())
     return cells

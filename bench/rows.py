@@ -17,6 +17,7 @@ class Row:
     cuda: tuple[str, ...] = ()
     rounds: int = 3
     fresh: bool = False  # a new process for every sample
+    uncached: bool = False  # and empty caches of compiled code
     needs_data: bool = False
 
 
@@ -25,6 +26,8 @@ _CPU_PEERS = ("sklearn", "torch-eager", "torch-compile", "jax")
 _GPU = ("gpunn-fused", "gpunn-graph", "gpunn-eager", "torch-eager", "torch-compile", "torch-graph", "jax")
 _PLAIN = ("gpunn-auto", "sklearn", "torch-eager", "jax")
 _PLAIN_GPU = ("gpunn-auto", "torch-eager", "jax")
+_FIRST = ("gpunn-compiled", *_PLAIN)
+_STACKS = ("gpunn-own", "gpunn-shared", "gpunn-loop")
 _PAIR = ("gpunn-auto", "sklearn")
 
 ROWS = {
@@ -33,7 +36,25 @@ ROWS = {
         Row("train", "rows/s", tuple(WORKLOADS), (*_ENGINES, *_CPU_PEERS, "limit"), (*_GPU, "limit")),
         Row("predict-one", "µs", ("tabular",), _PLAIN, _PLAIN_GPU),
         Row("predict-bulk", "rows/s", ("tabular",), _PLAIN, _PLAIN_GPU),
-        Row("cold", "s", ("tiny",), _PLAIN, _PLAIN_GPU, fresh=True),
+        Row(
+            "online",
+            "µs",
+            ("online",),
+            ("gpunn-auto", "sklearn", "torch-eager"),
+            ("gpunn-auto", "torch-eager"),
+        ),
+        Row("own-rows", "s", ("small",), _STACKS, _STACKS),
+        Row("cold", "s", ("tiny",), _FIRST, _PLAIN_GPU, fresh=True),
+        Row(
+            "uncached",
+            "s",
+            ("tiny",),
+            _FIRST,
+            ("gpunn-fused", "gpunn-graph", *_PLAIN_GPU),
+            1,
+            fresh=True,
+            uncached=True,
+        ),
         Row("memory", "MB over data", ("mnist",), (*_ENGINES, *_PLAIN[1:]), rounds=1, fresh=True),
         Row("scaling", "x time for 10x rows", ("tabular",), _ENGINES, ("gpunn-auto",)),
         Row("late", "x early epochs' time", ("mnist",), _ENGINES, rounds=2),
@@ -46,24 +67,41 @@ ROWS = {
 
 @dataclass(frozen=True)
 class Goal:
-    """`subject` at least `bound` times as fast as `rival`; with no rival, its own value at most `bound`."""
+    """`subject` at least `bound` times as fast as `rival`; with no rival, its own value at most `bound`.
+
+    With no bound, the ratio is only reported.
+    """
 
     row: str
     workload: str
     subject: str
     rival: str | None
-    bound: float
+    bound: float | None = None
 
 
 def _training(subject: str, rival: str, **bounds: float) -> list[Goal]:
     return [Goal("train", name.replace("_", "-"), subject, rival, bound) for name, bound in bounds.items()]
 
 
+def _reported(subject: str, *rivals: str) -> list[Goal]:
+    return [Goal("train", name, subject, rival) for name in WORKLOADS for rival in rivals]
+
+
+_OWN_ROWS = [
+    Goal("own-rows", "small", "gpunn-own", "gpunn-shared", 1 / 1.3),
+    Goal("own-rows", "small", "gpunn-own", "gpunn-loop"),
+]
+
 GOALS = {
     "cpu": [
-        *_training("gpunn-compiled", "jax", tiny=3.0, tabular=1.6, mnist=1.25, wide=1.0, many=2.0),
+        *_training("gpunn-compiled", "jax", tiny=3.0, tabular=1.6, mnist=1.4, wide=1.1, many=2.0),
+        Goal("train", "modern", "gpunn-compiled", "jax"),
         *_training("gpunn-eager", "sklearn", tiny=8.0, tabular=3.2, mnist=2.2, wide=1.35),
         *_training("gpunn-compiled", "sklearn", many=20.0),
+        *_reported("gpunn-compiled", "sklearn", "torch-compile", "limit"),
+        Goal("online", "online", "gpunn-auto", "sklearn", 5.0),
+        Goal("online", "online", "gpunn-auto", "torch-eager", 2.0),
+        *_OWN_ROWS,
         Goal("predict-one", "tabular", "gpunn-auto", "sklearn", 3.0),
         Goal("predict-bulk", "tabular", "gpunn-auto", "sklearn", 1.5),
         Goal("cold", "tiny", "gpunn-auto", "sklearn", 1 / 1.25),
@@ -78,6 +116,9 @@ GOALS = {
         *_training(BEST_GPUNN, BEST_PEER, tiny=5.0, tabular=2.0, mnist=1.5, many=5.0, many_1024=5.0),
         *_training(BEST_GPUNN, BEST_PEER, wide=1.0, wide_tf32=1.0, wide_bfloat16=1.0),
         *_training(BEST_GPUNN, "limit", wide=0.8, wide_tf32=0.8, wide_bfloat16=0.8),
+        Goal("train", "modern", BEST_GPUNN, BEST_PEER),
+        Goal("online", "online", "gpunn-auto", "torch-eager"),
+        *_OWN_ROWS,
         Goal("scaling", "tabular", "gpunn-auto", None, 11.0),
     ],
 }

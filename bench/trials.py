@@ -33,7 +33,14 @@ class Job:
     seconds: float = 0.5
     data: str | None = None
     rehearse: bool = False
+    checkout: str | None = None  # where gpunn is imported from, if not from here
+    caches: str | None = None  # where compiled code is kept, if not in the usual places
     started: float = 0.0  # time.monotonic() just before the process was started
+
+    @property
+    def variant(self) -> str:
+        """What follows the library's name, such as an engine."""
+        return self.contender.partition("-")[2]
 
     def shape(self) -> Workload:
         return WORKLOADS[self.workload].toy() if self.rehearse else WORKLOADS[self.workload]
@@ -148,7 +155,7 @@ def late(job: Job) -> Trial:
     X, y = workloads.load(job.shape())
     workload = replace(job.shape(), rows=min(len(y), 20_000))
     X, y = X[: workload.rows], y[: workload.rows]
-    contender = Gpunn(workload, X, y, job.device, job.contender.removeprefix("gpunn-"))
+    contender = Gpunn(workload, X, y, job.device, job.variant)
     yield None
     contender.fit(1)
 
@@ -200,7 +207,7 @@ def _searches(make: Callable[[int], Any], epochs: int, X: Array, y: Array) -> Tr
 def grid(job: Job) -> Trial:
     from sklearn.model_selection import GridSearchCV
 
-    workload, n_jobs = job.shape(), int(job.contender.removeprefix("gpunn-jobs"))
+    workload, n_jobs = job.shape(), int(job.variant.removeprefix("jobs"))
     X, y = workloads.load(workload)
     estimator = Gpunn(workload, X, y, job.device, "auto").estimator
     settings = {"alpha": [1e-5, 1e-4, 1e-3, 1e-2]}
@@ -228,6 +235,7 @@ def search(job: Job) -> Trial:
 TRIALS: dict[str, Callable[[Job], Trial]] = {
     "train": train,
     "cold": cold,
+    "uncached": cold,
     "predict-one": partial(predict, bulk=False),
     "predict-bulk": partial(predict, bulk=True),
     "memory": memory,

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from bench import online, own_rows, trials
 from bench.contenders import Missing, NotApplicable
-from bench.trials import TRIALS, Job
+from bench.trials import Job
 
+TRIALS = trials.TRIALS | {"online": online.trial, "own-rows": own_rows.trial}
 PEERS = ("sklearn", "torch", "jax", "jaxlib")
 AT_MAX_ITER = "Stochastic Optimizer"  # how scikit-learn's warning starts; every fit here runs to max_iter
 
@@ -36,7 +38,10 @@ def main() -> None:
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
     warnings.filterwarnings("ignore", message=f"{AT_MAX_ITER}|.*max_iter")
-    for reply in replies(Job(**json.loads(sys.argv[1]))):
+    job = Job(**json.loads(sys.argv[1]))
+    if job.checkout:
+        sys.path.insert(0, job.checkout)  # bench itself is imported by now, and gpunn is not
+    for reply in replies(job):
         print(json.dumps(reply), file=channel, flush=True)
         if not sys.stdin.readline():
             break

@@ -1,4 +1,4 @@
-"""The benchmark workloads and their data: ReLU, Adam, float32, reshuffled each epoch."""
+"""The benchmark workloads and their data: Adam, float32, reshuffled each epoch, and ReLU unless modern."""
 
 import gzip
 from dataclasses import dataclass, replace
@@ -11,6 +11,9 @@ Array = Any  # NumPy, SciPy, CuPy, PyTorch or JAX, whichever the contender takes
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
+WAVES, DROPOUT = 6, 0.1
+MODERN = {"embedding": WAVES, "layer_norm": True, "residual": True, "activation": "silu", "dropout": DROPOUT}
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -22,10 +25,16 @@ class Workload:
     precision: str = "float32"
     learning_rate: float = 1e-3
     gpu_only: bool = False
+    modern: bool = False  # with all of MODERN
 
     @property
     def regression(self) -> bool:
         return self.layers[-1] == 1
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The layers as the products see them: an embedding widens the first."""
+        return (self.layers[0] * (1 + WAVES), *self.layers[1:]) if self.modern else self.layers
 
     def toy(self) -> "Workload":
         """The same kind of work, small enough for a simulated device, and still learned in TOY_EPOCHS."""
@@ -44,6 +53,7 @@ WORKLOADS = {
         Workload("mnist", (784, 256, 128, 10), 128, 60_000),
         Workload("wide", (1024, 1024, 1024, 1024, 10), 1024, 16_384),
         Workload("many", (16, 64, 64, 1), 128, 20_000, models=32),
+        Workload("modern", (54, 128, 128, 7), 256, 100_000, modern=True),
         Workload("many-1024", (16, 64, 64, 1), 128, 20_000, models=1024, gpu_only=True),
         Workload("wide-bfloat16", (4096,) * 4 + (10,), 8192, 16_384, precision="bfloat16", gpu_only=True),
         Workload("wide-tf32", (4096,) * 4 + (10,), 8192, 16_384, precision="tf32", gpu_only=True),

@@ -1,10 +1,11 @@
 """The libraries under comparison, behind one interface. Each is imported only in its own process."""
 
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
 
-from bench.workloads import Array, Workload
+from bench.workloads import WAVES, Array, Workload
 
 
 class Missing(Exception):
@@ -12,7 +13,7 @@ class Missing(Exception):
 
 
 class NotApplicable(Exception):
-    """The engine cannot run this model."""
+    """The contender cannot run this model."""
 
 
 class Contender(Protocol):
@@ -42,18 +43,27 @@ def build(name: str, workload: Workload, X: Array, y: Array, device: str) -> Con
         return Jax(workload, X, y, device)
     from bench.contenders.estimators import Gpunn, Sklearn
 
-    return Gpunn(workload, X, y, device, variant) if library == "gpunn" else Sklearn(workload, X, y)
+    return Sklearn(workload, X, y) if library == "sklearn" else Gpunn(workload, X, y, device, variant)
 
 
 def initial_weights(workload: Workload) -> list[Array]:
-    """Glorot weights and zero biases, alternating, with a leading axis only where there are many models."""
+    """Glorot weights and zero biases, alternating, with a leading axis only where there are many models.
+
+    A modern network then has its embedding's s, g, w and b, and each hidden layer's gain and shift.
+    """
     rng = np.random.default_rng(0)
     stack = (workload.models,) if workload.models > 1 else ()
     weights = []
-    for inputs, units in zip(workload.layers, workload.layers[1:], strict=False):
+    for inputs, units in pairwise(workload.widths):
         uniform = 2 * rng.random((*stack, inputs, units), dtype=np.float32) - 1
         weights.append(uniform * (6 / (inputs + units)) ** 0.5)
         weights.append(np.zeros((*stack, 1, units) if stack else units, np.float32))
+    if workload.modern:
+        waves = (WAVES, workload.layers[0])
+        vectors = [np.ones(waves[1]), np.zeros(waves), rng.normal(0, 0.3, waves), rng.random(waves)]
+        for units in workload.layers[1:-1]:
+            vectors += [np.ones(units), np.zeros(units)]
+        weights += [vector.astype(np.float32) for vector in vectors]
     return weights
 
 

@@ -1,12 +1,13 @@
 """gpunn and scikit-learn, timed through the public `fit`: checks, set-up and the L2 penalty included."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from bench.contenders import NotApplicable, decide
-from bench.workloads import Array, Workload
+from bench.workloads import MODERN, Array, Workload
 
 
 def settings(workload: Workload, epochs: int) -> dict[str, Any]:
@@ -17,7 +18,14 @@ def settings(workload: Workload, epochs: int) -> dict[str, Any]:
         "max_iter": epochs,
         "n_iter_no_change": np.inf,
         "random_state": 0,
+        **(MODERN if workload.modern else {}),
     }
+
+
+def require(function: Any, *parameters: str) -> None:
+    """scikit-learn, or another checkout of gpunn, may lack what a workload asks for."""
+    if missing := [name for name in parameters if name not in inspect.signature(function).parameters]:
+        raise NotApplicable(f"it has no {', '.join(missing)}")
 
 
 def outcome(models: list[Any], X: Array, regression: bool) -> Array:
@@ -31,6 +39,7 @@ class Sklearn:
         from sklearn.neural_network import MLPClassifier, MLPRegressor
 
         self.kind = MLPRegressor if workload.regression else MLPClassifier
+        require(self.kind, *settings(workload, 1))
         self.workload, self.X, self.y = workload, X, y
         self.rows = workload.rows * workload.models
         self.note = ""
@@ -60,6 +69,7 @@ class Gpunn:
         import gpunn
 
         self.kind: Any = gpunn.MLPRegressor if workload.regression else gpunn.MLPClassifier
+        require(self.kind, *settings(workload, 1))
         self.workload, self.device, self.engine = workload, device, engine
         self.host_X, self.X, self.y = X, X, y
         self.rows = workload.rows * workload.models

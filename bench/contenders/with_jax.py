@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bench.contenders import Missing, batch_positions, decide, initial_weights
-from bench.workloads import Array, Workload
+from bench.workloads import DROPOUT, Array, Workload
 
 
 class Jax:
@@ -24,17 +24,37 @@ class Jax:
         self.shuffle = jax.jit(lambda seed: jax.random.permutation(jax.random.key(seed), workload.rows))
         self.labels = jax.jit(lambda weights, X: self._forward(weights, X).argmax(axis=-1))
 
-    def _forward(self, weights: list[Array], h: Array) -> Array:
+    def _affine(self, h: Array, matrix: Array, bias: Array) -> Array:
         dtype = jnp.bfloat16 if self.workload.precision == "bfloat16" else jnp.float32
         # On a GPU JAX's default for float32 is TF32, which is another workload.
         precision = "highest" if (self.device, self.workload.precision) == ("cuda", "float32") else None
+        return jnp.matmul(h.astype(dtype), matrix.astype(dtype), precision=precision) + bias.astype(dtype)
+
+    def _forward(self, weights: list[Array], h: Array, step: Array = None) -> Array:
+        """`step` seeds the dropout, of which there is none without it."""
+        if self.workload.modern:
+            return self._modern(weights, h, step)
         for i in range(0, len(weights), 2):
-            h = jax.nn.relu(h) if i else h.astype(dtype)
-            h = jnp.matmul(h, weights[i].astype(dtype), precision=precision) + weights[i + 1].astype(dtype)
+            h = self._affine(jax.nn.relu(h) if i else h, *weights[i : i + 2])
         return h.astype(jnp.float32)
 
-    def _loss(self, weights: list[Array], X: Array, y: Array) -> Array:
-        u = self._forward(weights, X)
+    def _modern(self, weights: list[Array], x: Array, step: Array) -> Array:
+        hidden = len(self.workload.layers) - 2
+        dense, (s, g, w, b, *norms) = weights[: 2 * hidden + 2], weights[2 * hidden + 2 :]
+        waves = g * jnp.cos(2 * jnp.pi * (w * x[:, None] + b))
+        h = jnp.concatenate([s * x, waves.reshape(len(x), -1)], axis=1)
+        for layer in range(hidden):
+            gain, shift = norms[2 * layer : 2 * layer + 2]
+            u = self._affine(h, *dense[2 * layer : 2 * layer + 2])
+            a = jax.nn.silu(jax.nn.standardize(u, epsilon=1e-5) * gain + shift)
+            if step is not None:
+                key = jax.random.key(step.astype(jnp.int32) * hidden + layer)
+                a = jnp.where(jax.random.bernoulli(key, 1 - DROPOUT, a.shape), a / (1 - DROPOUT), 0)
+            h = a + h if layer else a
+        return self._affine(h, *dense[-2:])
+
+    def _loss(self, weights: list[Array], X: Array, y: Array, step: Array = None) -> Array:
+        u = self._forward(weights, X, step)
         if self.workload.regression:
             return jnp.mean((u[:, 0] - y) ** 2) / 2
         return -jnp.sum(jax.nn.log_softmax(u) * jax.nn.one_hot(y, u.shape[1])) / len(y)
@@ -44,7 +64,8 @@ class Jax:
 
         def step(state: Any, rows: Array) -> tuple[Any, None]:
             weights, m, v, t = state
-            g = gradient(weights, *(a.at[rows].get(mode="promise_in_bounds") for a in (X, y)))
+            batch = [a.at[rows].get(mode="promise_in_bounds") for a in (X, y)]
+            g = gradient(weights, *batch, t if self.workload.modern else None)
             m = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, m, g)
             v = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, v, g)
             rate = self.workload.learning_rate * jnp.sqrt(1 - 0.999**t) / (1 - 0.9**t)

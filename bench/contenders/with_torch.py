@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from bench.contenders import Missing, batch_positions, decide, initial_weights
-from bench.workloads import Array, Workload
+from bench.workloads import DROPOUT, Array, Workload
 
 
 def prepare(device: str, precision: str) -> None:
@@ -54,7 +54,22 @@ class Torch:
             self.chunk = self.positions[: max(n for n in range(1, 33) if steps % n == 0)].clone()
             self.replay = capture(lambda: self._steps(self.chunk))
 
-    def _forward(self, weights: list[Array], h: Array) -> Array:
+    def _modern(self, weights: list[Array], x: Array, training: bool) -> Array:
+        hidden = len(self.workload.layers) - 2
+        dense, (s, g, w, b, *norms) = weights[: 2 * hidden + 2], weights[2 * hidden + 2 :]
+        waves = g * torch.cos(2 * torch.pi * torch.addcmul(b, w, x[:, None]))
+        h = torch.cat([s * x, waves.flatten(1)], dim=1)
+        for layer in range(hidden):
+            gain, shift = norms[2 * layer : 2 * layer + 2]
+            u = torch.addmm(dense[2 * layer + 1], h, dense[2 * layer])
+            a = functional.silu(functional.layer_norm(u, gain.shape, gain, shift))
+            a = functional.dropout(a, DROPOUT, training)
+            h = a + h if layer else a
+        return torch.addmm(dense[-1], h, dense[-2])
+
+    def _forward(self, weights: list[Array], h: Array, training: bool = False) -> Array:
+        if self.workload.modern:
+            return self._modern(weights, h, training)
         affine = torch.baddbmm if self.workload.models > 1 else torch.addmm
         low = self.workload.precision == "bfloat16"
         for i in range(0, len(weights), 2):
@@ -64,7 +79,7 @@ class Torch:
 
     def _loss(self, weights: list[Array], rows: Array) -> Array:
         # embedding is PyTorch's fast gather of rows, for an index of any shape.
-        u, y = self._forward(weights, functional.embedding(rows, self.X)), self.y.take(rows)
+        u, y = self._forward(weights, functional.embedding(rows, self.X), training=True), self.y.take(rows)
         if self.workload.regression:  # Adam does not feel the scale of a mean over models
             return functional.mse_loss(u.squeeze(-1), y)
         return functional.cross_entropy(u, y)

@@ -1,6 +1,8 @@
 """The comparison reports only what it measured, and only from models that learned."""
 
 import os
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import pytest
 
 from bench import compare, machine, report
 from bench.contenders import decide
-from bench.limit import products
+from bench.limit import products, step_seconds
 from bench.report import Cell
 from bench.rounds import measure
 from bench.trials import Job
@@ -89,3 +91,30 @@ def test_blas_overrides_are_unset_for_children_only(monkeypatch: pytest.MonkeyPa
 def test_the_limit_counts_every_product_but_the_inputs_delta() -> None:
     multiply_adds = sum(count * m * k * n for (m, k, n), count in products(WORKLOADS["tiny"]).items())
     assert multiply_adds == 32 * (2 * 8 * 32 + 3 * 32 * 32 + 3 * 32 * 1)
+
+
+def test_the_limit_does_not_charge_for_blas_s_slowness_on_thin_products() -> None:
+    counts = Counter({(64, 64, 64): 2, (64, 1, 64): 1, (64, 16, 64): 1})
+    seconds = {(64, 64, 64): 64.0, (64, 16, 64): 20.0}
+    assert step_seconds(counts, seconds) == 2 * 64 + 1 + 20
+
+
+def test_a_baseline_runs_the_other_checkout_with_caches_of_its_own(tmp_path: Path) -> None:
+    (tmp_path / "gpunn").mkdir()
+    (tmp_path / "gpunn" / "__init__.py").write_text("import os; raise OSError(os.environ['NUMBA_CACHE_DIR'])")
+    arguments = (
+        f"--rows train --workloads tiny --contenders gpunn-eager --baseline {tmp_path} --out {tmp_path}"
+    )
+    ((_, jobs),) = compare.plan(compare.parse([*arguments.split(), "--rehearse"]), "cpu")
+    ours, theirs = measure(jobs, 1)
+    assert (ours.status, theirs.contender, theirs.status) == ("ok", "baseline-eager", "failed")
+    assert str(tmp_path / "baseline-caches") in theirs.note
+    (emptied,) = measure([replace(jobs[1], row="uncached")], 1, fresh=True, uncached=True)
+    assert emptied.note.startswith("OSError: /")
+    assert "baseline-caches" not in emptied.note
+
+
+def test_each_engine_is_compared_with_its_baseline() -> None:
+    cells = [cell("gpunn-compiled", 6.0), cell("baseline-compiled", 4.0), cell("baseline-eager", 1.0)]
+    assert "1.50x baseline-compiled" in report.table(cells, "cpu")
+    assert "x baseline-eager" not in report.table(cells, "cpu")
