@@ -42,7 +42,7 @@ def _describe_gpu(gpu: Gpu) -> dict[str, str]:
 
 
 def _describe_cpu() -> str:
-    blas = ", ".join(f"{lib.internal_api} {lib.version}" for lib in blas_libraries().lib_controllers)
+    blas = ", ".join(f"{lib.internal_api} {lib.version}" for lib in blas_libraries())
     size = f"{thread_count()} threads, {host_memory() / 2**30:.0f} GiB"
     return f"CPU ({platform.machine()}), {size}, {blas or 'built-in BLAS'}"
 

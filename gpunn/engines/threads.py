@@ -1,8 +1,9 @@
-"""Our own CPU threads take the place of BLAS's, so they obey the same limits."""
+"""How many CPU threads we use, our own or BLAS's."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -11,40 +12,84 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-_lock = threading.Lock()
-_holders = 0
-_limit: Any = None
+# Sizes of a matrix product, in multiply-adds.
+_NEVER_THREADED = 1 << 18  # OpenBLAS keeps this much to one thread by itself
+_WORTH_A_THREAD = 1 << 23
+
+_NO_CHANGE = contextlib.nullcontext()
+_lowered: list[tuple[Any, int]] = []  # the libraries whose limit we hold down, and what it was
 
 
 @cache
-def _libraries(has_scipy: bool) -> Any:
-    """Looking for them takes milliseconds; SciPy brings a BLAS of its own, so look again once it is there."""
-    return ThreadpoolController().select(user_api="blas")
+def _find_libraries(has_scipy: bool) -> list[Any]:
+    """Looking takes milliseconds; SciPy brings a BLAS of its own, so look again once it is there."""
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
-def blas_libraries() -> Any:
-    return _libraries("scipy.linalg" in sys.modules)
+def blas_libraries() -> list[Any]:
+    """Those that threadpoolctl knows, which Apple's Accelerate is not."""
+    return _find_libraries("scipy.linalg" in sys.modules)
+
+
+@cache
+def _cores() -> int:
+    import joblib
+
+    return int(joblib.cpu_count())  # unlike BLAS, it knows a container's quota
 
 
 def thread_count() -> int:
-    """As BLAS would use: OMP_NUM_THREADS, threadpoolctl and joblib's workers all lower that."""
-    with _lock:
-        held = _limit.get_original_num_threads()["blas"] if _holders else None
-        return int(held or min((lib.num_threads for lib in blas_libraries().lib_controllers), default=1))
+    """The threads that we may use. OMP_NUM_THREADS, threadpoolctl and joblib's workers all lower that."""
+    originals = {library.filepath: limit for library, limit in _lowered}
+    limits = [originals.get(library.filepath) or library.num_threads for library in blas_libraries()]
+    if not limits:
+        settings = (os.environ.get(name, "") for name in ("VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS"))
+        limits = [int(setting) for setting in settings if setting.isdecimal()]
+    return 1 if 1 in limits else min([_cores(), *(limit for limit in limits if limit)])
+
+
+def blas_threads_for(multiply_adds: int) -> contextlib.AbstractContextManager[None]:
+    """A context in which BLAS takes no more threads than a product of this size is worth.
+
+    Its threads wait for each other by spinning, so on busy cores a small product takes a whole time slice.
+    Hold this round NumPy's work alone, never round the user's code.
+    """
+    if multiply_adds <= _NEVER_THREADED or not _is_alone():
+        return _NO_CHANGE
+    wanted = multiply_adds // _WORTH_A_THREAD
+    return _limited_to(min(wanted, _cores()) if wanted > 1 else 1)
+
+
+def _is_alone() -> bool:
+    """The limit is the whole process's: a thread that noted ours would later put it back, for good."""
+    main = threading.main_thread()
+    others = (thread for thread in threading.enumerate() if thread is not main)
+    return threading.current_thread() is main and all(thread.daemon for thread in others)
+
+
+def _set_limit(library: Any, threads: int) -> None:
+    # From threadpoolctl 3.8, the public method also reserves OpenBLAS's limit for the calling thread.
+    getattr(library, "_real_set_num_threads", library.set_num_threads)(threads)
 
 
 @contextlib.contextmanager
-def single_threaded_blas() -> Iterator[None]:
-    """The setting is the whole process's, so the last of several threads to leave restores it."""
-    global _holders, _limit
-    with _lock:
-        if not _holders:
-            _limit = blas_libraries().limit(limits=1, user_api="blas")
-        _holders += 1
+def _limited_to(threads: int) -> Iterator[None]:
+    already = len(_lowered)
     try:
+        for library in blas_libraries():
+            if (limit := library.num_threads or 1) > threads:
+                _lowered.append((library, limit))
+                _set_limit(library, threads)
         yield
     finally:
-        with _lock:
-            _holders -= 1
-            if not _holders:
-                _limit.restore_original_limits()
+        _restore(already)
+
+
+def _restore(keep: int = 0) -> None:
+    while len(_lowered) > keep:
+        _set_limit(*_lowered[-1])
+        _lowered.pop()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restore)

@@ -1,37 +1,42 @@
-"""Builds the tables for `replay`, and calls it on our threads."""
+"""`compiled`: turns a program into lists of calls to compiled ops, and has our threads walk them."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
-import scipy.linalg.cython_blas  # noqa: F401
-from numba.extending import get_cython_function_address
 
-from gpunn.data.arrays import is_sparse
 from gpunn.engines.base import Engine, step_flops
-from gpunn.engines.numba.recorder import Recorder, address
-from gpunn.engines.numba.records import BYTE, JOB, LINE, PLAIN_BYTE, SHORT, SOURCE
-from gpunn.engines.numba.replay import replay
-from gpunn.engines.numba.rules import WIDE_TYPES, team
+from gpunn.engines.numba import compiler, rules
+from gpunn.engines.numba.calls import Memory, address, link
+from gpunn.engines.numba.feed import Feed
+from gpunn.engines.numba.phases import Phases
+from gpunn.engines.numba.records import LINE, WALK
+from gpunn.engines.numba.shard import Shard
+from gpunn.engines.numba.sources import hand_written
 from gpunn.engines.numpy.calls import aligned_zeros
-from gpunn.engines.ops import Epoch, Task, Total
-from gpunn.engines.threads import blas_libraries, single_threaded_blas, thread_count
-from gpunn.layers import backprop
-from gpunn.layers.architecture import Array
-from gpunn.optimizers import OPTIMIZERS
+from gpunn.engines.ops import Epoch, Plan, Task, Total
+from gpunn.engines.program import AllReduce, Style
+from gpunn.engines.recorder import Step, record
+from gpunn.engines.threads import thread_count
+from gpunn.layers import steps
+from gpunn.layers.parameters import Array
+
+# A sine is not kept: its cosine comes with it for nothing.
+STYLE = Style(
+    frozenset({"exp", "expm1", "log", "log1p", "tanh", "expit", "ndtr"}), hoists=True, mixes_sums=True
+)
 
 _FLOPS_PER_CALL = 1e10
 _ROWS_WORTH_A_THREAD = 5000  # shuffling them takes longer than waking one
-_KERNELS_FOR_SMALL_PRODUCTS = {"SkylakeX", "Cooperlake", "SapphireRapids"}
 
 
+@cache
 def _yield_address() -> int:
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
@@ -40,134 +45,110 @@ def _yield_address() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+def _shard_rows(batch: int, shards: int) -> list[range]:
+    cuts = [round(batch * shard / shards / 16) * 16 for shard in range(shards)]  # at whole vectors
+    return [range(*span) for span in pairwise([*cuts, batch])]
+
+
 class Compiled(Engine):
+    """It reads and writes the stack's arrays where they lie, and can run again after `close`."""
+
     skips_stopped = True
 
-    def __init__(self, task: Task) -> None:
-        stack, X = task.stack, task.data.X
-        self._task, self._held = task, [task]  # the tables hold only addresses
-        workers, shards = team(task, threads := thread_count())
-        self._has_spare_core = workers < threads and task.steps * task.batch >= _ROWS_WORTH_A_THREAD
-        self._host_work: list[Future[None]] = []
-        recorders = self._record(workers, shards)
-        self._shards = np.stack([recorder.shard for recorder in recorders])
-        longest = max(len(recorder.recorded) for recorder in recorders)
-        self._programs = np.stack([recorder.table(longest) for recorder in recorders])
-        sizes, stored = stack.architecture.sizes, (X.data, X.indices, X.indptr) if is_sparse(X) else (X,)
-        sources = [self._source(stored[0], sizes[0], stack.input_scaling)]
-        sources += [
-            self._source(task.data.targets, sizes[-1], stack.target_scaling),
-            *map(self._source, stored[1:]),
-        ]
-        self._sources = np.array(sources, SOURCE)
-        self._sums = aligned_zeros((stack.models, workers if stack.models == 1 else 1, LINE), np.float64)
-        self._counters = aligned_zeros((1 + workers, LINE), np.int64)
-        self._job = self._describe(workers, shards)
+    def __init__(self, task: Task, step: Step = steps.training_step) -> None:
+        stack = task.stack
+        self._stack, self._memory, self._feed = stack, Memory(stack.dtype), Feed(task.data)
+        self._workers, shards = rules.team(task)
+        parts = self._workers if stack.models == 1 else 1
+        self._totals = aligned_zeros((stack.models, parts, LINE), np.float64)
+        self._counters = aligned_zeros((1 + self._workers, LINE), np.int64)
+
+        program = record(step, stack, STYLE)
+        self._reduces = AllReduce() in program.ops
+        lists = []
+        for _ in range(self._workers // parts):  # the models that are worked on at a time
+            team = [
+                Shard(task, program, self._feed, self._memory, rows)
+                for rows in _shard_rows(task.batch, shards)
+            ]
+            phases = Phases(task, program, team, parts, self._memory, address(self._totals))
+            lists += [calls for part in range(parts) for calls in phases.of(part)]
+        self._gradient, self._phases = team[0].gradient, len(lists) // self._workers
+        walk = hand_written("walk", "walk_models" if parts == 1 else "walk_parts")
+        walker, table = link(walk, lists, self._memory)
+        self._walk, self._job = compiler.as_function(walker), self._describe(table, parts)
+        self._job_address = address(self._job)
+
         self.steps_per_call = max(1, int(_FLOPS_PER_CALL / stack.models / (step_flops(task) + 1e5)))
-        self._replay(0, 0, 0)  # compiles or loads, before any weight can change
-        self._resources = contextlib.ExitStack()
-        # Held between calls too: BLAS's own threads spin for a while after each use, on our cores.
-        self._resources.enter_context(single_threaded_blas())
-        self._helpers = range(1, workers)
+        is_long = task.steps * task.batch >= _ROWS_WORTH_A_THREAD
+        self._has_spare_core = is_long and self._workers < thread_count()
+        self._pool: ThreadPoolExecutor | None = None
         self._helping: list[Future[None]] = []
-        self._pool = self._resources.enter_context(ThreadPoolExecutor(workers))
+        self._host_work: list[Future[None]] = []
 
-    def _record(self, workers: int, shards: int) -> list[Recorder]:
-        task = self._task
-        if task.stack.models > 1:
-            spans = [(0, task.batch)] * workers
-        else:  # cut at whole vectors; a worker past the shards only helps with the update
-            cuts = [round(task.batch * shard / shards / 16) * 16 for shard in range(shards)]
-            spans = list(pairwise([*cuts, *[task.batch] * (1 + workers - shards)]))
-        tiles = any(
-            getattr(lib, "architecture", "") in _KERNELS_FOR_SMALL_PRODUCTS
-            for lib in blas_libraries().lib_controllers
-        )
-        recorders = [Recorder(task.stack, a, b - a, is_sparse(task.data.X), tiles) for a, b in spans]
-        for recorder in recorders:
-            if recorder.gradient:
-                backprop.training_step(recorder)
-        self._hold(recorders)
-        return recorders
-
-    def _hold(self, kept: Any) -> int:
-        self._held.append(kept)
-        return address(kept) if isinstance(kept, np.ndarray) else 0
-
-    def _source(self, array: Array, columns: int = 1, scaling: Array = None) -> tuple[int, ...]:
-        dtype, table = array.dtype, None
-        if dtype in WIDE_TYPES:
-            kind = WIDE_TYPES.index(dtype)
-        else:
-            kind = SHORT if dtype.itemsize == 2 else PLAIN_BYTE if dtype == np.uint8 else BYTE
-            with np.errstate(invalid="ignore"):
-                table = (
-                    np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype).astype(np.float64)
-                )
-        strides = array.strides[0], array.strides[-1]
-        return address(array), kind, columns, *strides, self._hold(table), self._hold(scaling)
-
-    def _describe(self, workers: int, shards: int) -> Array:
-        stack, task, layout = self._task.stack, self._task, self._task.stack.layout
-        starts = [(offset, offset + units) for offset, (_, units) in zip(layout.offsets, layout.shapes)]
+    def _describe(self, table: int, parts: int) -> Array:
         fields = {
-            "models": stack.models,
-            "batch": task.batch,
-            "size": layout.size,
-            "depth": stack.architecture.depth,
-            "optimizer": list(OPTIMIZERS).index(stack.optimizer or ""),
-            "clipped": stack.clipped,
-            "labels": task.data.targets.ndim == 1,
-            "sparse": is_sparse(task.data.X),
-            "workers": workers,
-            "shards": shards,
-            "gemm": get_cython_function_address(
-                "scipy.linalg.cython_blas", "sgemm" if stack.dtype == np.float32 else "dgemm"
-            ),
-            "yield_cpu": _yield_address(),
-            "loss_parameter": self._hold(np.array([stack.architecture.loss_parameter], np.float64)),
-            "settings": address(stack.settings),
-            "dropout": address(stack.dropout),
-            "parameters": address(stack.parameters),
-            "moments": address(stack.moments[0]),
-            "second_moments": address(stack.moments[-1]),
-            "segments": self._hold(np.array([*np.ravel(starts), layout.size], np.int64)),
-            "sums": address(self._sums),
+            "phases": self._phases,
+            "models": self._stack.models,
+            "parts": parts,
+            "lists": table,
+            "steps": self._memory.zeros(self._workers * LINE, np.int64),
+            "totals": address(self._totals),
             "counters": address(self._counters),
+            "yield_cpu": _yield_address(),
+            "model_bytes": self._stack.parameters.strides[0],
+            "plan_pitch": 8 * len(Plan),
+            "skip_column": Plan.INVERSE_BATCH_WEIGHT,
+            "loss_weight_column": Plan.LOSS_WEIGHT,
         }
-        return np.array([tuple(fields.get(name, 0) for name in JOB.names or ())], JOB)
-
-    def _replay(self, worker: int, first_step: int, n_steps: int) -> None:
-        tables = self._job, self._shards, self._programs, self._sources
-        replay(self._task.stack.dtype.type(1), *tables, worker, first_step, n_steps)
+        return np.array([tuple(fields.get(name, 0) for name in WALK.names or ())], WALK)
 
     def start_epoch(self, epoch: Epoch) -> None:
-        self._epoch = {"order": epoch.order.resolve(), "row_weights": epoch.weights, "plan": epoch.plan}
-        for name, array in self._epoch.items():
-            self._job[name] = address(array)
-        self._sums.fill(0)
+        self._feed.start_epoch(epoch)
+        self._plan = np.ascontiguousarray(epoch.plan, np.float64)
+        self._job["plan"] = address(self._plan)
+        self._totals.fill(0)
 
     def run(self, first_step: int, n_steps: int) -> None:
+        first, end = first_step * self._phases, (first_step + n_steps) * self._phases
+        if not self._reduces:
+            return self._take_turns(first, end)
+        assert self._stack.all_reduce
+        for turn in range(first, end, self._phases):
+            if self._feed.is_sparse:
+                self._gradient.fill(0)  # the sparse product clears only the lines of this process's rows
+            self._take_turns(turn, turn + 2)
+            self._stack.all_reduce(self._gradient)
+            self._take_turns(turn + 2, turn + self._phases)
+
+    def _take_turns(self, first: int, end: int) -> None:
+        self._job["first_turn"], self._job["end_turn"] = first, end
         self._counters.fill(0)
-        self._helping = [
-            self._pool.submit(self._replay, worker, first_step, n_steps) for worker in self._helpers
-        ]
-        self._replay(0, first_step, n_steps)
+        for worker in range(1, self._workers):
+            self._helping.append(self._threads().submit(self._walk, self._job_address, worker))
+        self._walk(self._job_address, 0)
         self.wait()
+
+    def _threads(self) -> ThreadPoolExecutor:
+        self._pool = self._pool or ThreadPoolExecutor(self._workers, "gpunn")
+        return self._pool
 
     def wait(self) -> None:
         for helper in self._helping:
             if not helper.cancel():  # one that never got a core is not waited for
                 helper.result()
+        self._helping = []
 
     def meanwhile(self, work: Callable[[], None]) -> None:
         if self._has_spare_core:
-            self._host_work.append(self._pool.submit(work))
+            self._host_work.append(self._threads().submit(work))
 
     def totals(self) -> Array:
         while self._host_work:
             self._host_work.pop().result()
-        return self._sums[:, :, : len(Total)].sum(axis=1)
+        return self._totals[:, :, : len(Total)].sum(axis=1)
 
     def close(self) -> None:
-        self._resources.close()
+        if self._pool:
+            self._pool.shutdown()
+            self._pool = None

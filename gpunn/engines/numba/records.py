@@ -1,45 +1,51 @@
-"""The tables that the compiled function walks. Addresses and strides are in bytes."""
+"""The arguments of the compiled ops. Addresses, offsets and strides are in bytes.
+
+A `pitch` is the stride from one line of a matrix to the next, and a `width` the bytes of a line in use.
+"""
 
 from __future__ import annotations
-
-from enum import IntEnum
 
 import numpy as np
 
 
-def _record(names: str) -> np.dtype[np.void]:
-    return np.dtype([(name, np.int64) for name in names.split()], align=True)
+def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
+    fields: list[tuple[str, type]] = [(name, np.int64) for name in integers.split()]
+    return np.dtype(fields + [(name, np.float64) for name in floats.split()], align=True)
 
 
-class Code(IntEnum):
-    END = 0
-    GATHER = 1
-    PRODUCT = 2
-    TRANSPOSE = 3
-    ACTIVATE = 4
-    MULTIPLY = 5
-    LOSS = 6
-    SPARSE_FORWARD = 7
-    SPARSE_GRADIENT = 8
+# What the walker is given. A turn is one phase of one step. `lists` holds the address of a list of calls for
+# each worker and phase. The `parts` workers that share a model each have a line of `totals` for it.
+WALK = _record(
+    "first_turn end_turn phases models parts lists steps totals counters yield_cpu model_bytes "
+    "plan plan_pitch skip_column loss_weight_column"
+)
+# Every op's second argument: whose turn it is. `batch` counts the epoch's batches, of all models, and
+# `offset` leads from the first model's parameters or moments to this one's.
+STEP = _record("model batch offset plan totals", "loss_weight")
+LINE = 16  # 8-byte values that one thread's step, totals or counter take, so that none share a cache line
+NORM = LINE - 1  # where in its line of the totals a thread leaves its part of the gradient's squared norm
 
+# Records that change between epochs or fits, so that ops are given their address.
+EPOCH = _record("order weights")  # each (S, M, B); the second may be 0
+SOURCE = _record("address down across table")  # a user's array; `table` holds each bit pattern's value
 
-# out (rows × columns) from a and b. `a_model` is added to `a` for each model: 0 for a thread's own scratch.
-OP = _record(
-    "code variant layer rows columns inner a a_model a_turned a_pitch b b_turned b_pitch out "
-    "tile_rows tile_columns tile_inner"
+CHOOSE_ROWS = _record("epoch batch first count rows weights")
+READ_ROWS = _record("source scaling columns rows count out pitch")
+ONE_HOT = _record("source scaling classes rows count labels out pitch")
+SPARSE = _record("values indices starts rows earlier_rows count units theta lines pitch")
+TRANSPOSE = _record("rows columns source source_pitch out pitch")  # `rows` and `columns` are those of `out`
+PRODUCT = _record(
+    "rows columns inner a a_is_parameter a_down a_across b b_pitch out pitch adds "
+    "block_inner packed_a packed_b"
+)
+SOFTMAX = _record("classes u targets delta weights width pitch loss_column score_column")
+ADD = _record("out source count")
+MEASURE = _record("theta gradient count decays penalty settings_pitch is_first")
+UPDATE = _record(
+    "theta gradient moments moments_pitch count decays rate settings settings_pitch totals parts"
 )
 
-# One thread's scratch, for rows `first` to `first + rows` of each batch.
-SHARD = _record("first rows inputs targets weights data_rows earlier_rows spare gradient")
-
-# An array of the user's. `kind` indexes WIDE_TYPES; past those, `table` holds each bit pattern's value.
-SOURCE = _record("address kind columns down across table scaling")
-BYTE, SHORT, PLAIN_BYTE = 4, 5, 6
-
-# All that the threads share. `loss_parameter` and the others from `order` on are addresses.
-JOB = _record(
-    "models batch size depth optimizer clipped labels sparse workers shards gemm yield_cpu loss_parameter "
-    "order row_weights plan settings dropout parameters moments second_moments segments sums counters"
-)
-LINE = 16  # 8-byte values that one thread's sums or counters take, so that none share a cache line
-NORM = 8  # where in its line of the sums a thread leaves its part of the gradient's squared norm
+TILE = 8  # the side of the squares in which matrices are transposed
+TILE_ROWS = 6  # of the part of a product that is summed in registers
+PACKED_ROWS = 48  # of `a`, that a product copies at a time
+BLOCK_WIDTH = 1024  # of the part of `b` that it works on at a time

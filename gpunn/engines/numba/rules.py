@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import sys
 from functools import cache
 from typing import Any
 
@@ -11,32 +12,41 @@ import numpy as np
 from gpunn.data.arrays import is_sparse
 from gpunn.engines.base import step_flops
 from gpunn.engines.ops import Task
-from gpunn.engines.threads import thread_count
+from gpunn.engines.threads import blas_libraries, thread_count
 
-WIDE_TYPES = tuple(map(np.dtype, (np.float32, np.float64, np.int32, np.int64)))
-
-# Loading Numba and the cached code takes half a second. Against `eager` a step saves the calls' overhead
-# and a share of its arithmetic, both counted here in the flops that a core does in that time.
-_LOADING_FLOPS, _CALLS_FLOPS, _SAVED_SHARE = 8e10, 4e6, 0.5
+# Times, counted in the flops that a core does in them. Against `eager` a step saves the calls' overhead and a
+# share of its arithmetic. A fit must save twice the tenth of a second that loading cached code takes; the
+# rest goes towards the seconds of compiling, which a machine spends once.
+_LOADING_FLOPS, _CALLS_FLOPS, _SAVED_SHARE = 2e10, 4e6, 0.5
 _FLOPS_PER_THREAD = 4e6  # with less, waiting for each other costs more than sharing saves
 _ROWS_PER_THREAD = 32
+_LARGE_STEP = 1e9  # nearly all of it is products
 
 
 @cache
 def has_numba() -> bool:
-    return importlib.util.find_spec("numba") is not None
+    """Whether it is installed. Importing it takes a second, and cached code runs without."""
+    try:
+        return importlib.util.find_spec("numba") is not None
+    except (ImportError, ValueError):  # the program keeps it out
+        return False
+
+
+def is_plain_number(dtype: np.dtype[Any]) -> bool:
+    """Whether Numba has this type."""
+    return dtype.isnative and (dtype.kind in "iu" or dtype in (np.float32, np.float64))
 
 
 def _is_readable(array: Any) -> bool:
-    return bool(array.flags.aligned) and (array.dtype.itemsize <= 2 or array.dtype in WIDE_TYPES)
+    return bool(array.flags.aligned) and (array.dtype.itemsize <= 2 or is_plain_number(array.dtype))
 
 
 def refusal(task: Task) -> str | None:
     X = task.data.X
     if not has_numba():
-        return 'it needs Numba, which `pip install ".[fast]"` brings'
-    if task.stack.all_reduce:
-        return "it runs in one process, and comm is given"
+        return "it needs Numba, which `pip install numba` brings"
+    if task.stack.all_reduce and task.stack.models > 1:
+        return "it trains one model at a time where comm is given"
     if is_sparse(X) and task.stack.input_scaling is not None:
         return "it does not standardise sparse input"
     for array in (X.data if is_sparse(X) else X, task.data.targets):
@@ -45,13 +55,13 @@ def refusal(task: Task) -> str | None:
     return None
 
 
-def team(task: Task, threads: int) -> tuple[int, int]:
+def team(task: Task) -> tuple[int, int]:
     """The threads to use, and how many of them share one model's batch."""
-    if task.stack.models > 1:
-        return min(threads, task.stack.models), 1
-    threads = max(1, min(threads, int(step_flops(task) / _FLOPS_PER_THREAD)))
-    if is_sparse(task.data.X):
-        return threads, 1  # the update is the work, and a second gradient would only add to it
+    models = task.stack.models
+    wanted = models if models > 1 else int(step_flops(task) / _FLOPS_PER_THREAD)
+    threads = min(wanted, thread_count()) if wanted > 1 else 1
+    if models > 1 or is_sparse(task.data.X):
+        return threads, 1  # on sparse data the update is the work, and a second gradient would add to it
     shards = max(1, min(threads, task.batch // _ROWS_PER_THREAD))
     return shards, shards
 
@@ -60,6 +70,8 @@ def pays(task: Task) -> bool:
     flops = task.stack.models * step_flops(task)
     if task.total_steps * (_CALLS_FLOPS + _SAVED_SHARE * flops) < _LOADING_FLOPS:
         return False
-    # Large layers on a small batch: BLAS can use the cores that the batch's rows cannot.
-    threads = thread_count()
-    return flops < 1e9 or 4 * team(task, threads)[0] > threads
+    if flops < _LARGE_STEP:
+        return True
+    # BLAS can use the cores that a small batch's rows cannot, and Apple's has a matrix unit besides.
+    is_apples_blas = sys.platform == "darwin" and not blas_libraries()
+    return 4 * team(task)[0] > thread_count() and not is_apples_blas

@@ -1,0 +1,126 @@
+"""Matrix products and transposes.
+
+BLAS copies both operands before it multiplies, which at an MLP's sizes is much of the work, and its threads
+obey a limit that belongs to the whole process. So we multiply by ourselves, and copy only what is large.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gpunn.engines.numba.native.instructions import jit, prefetch, record, transpose_tile
+from gpunn.engines.numba.native.vectors import (
+    load,
+    load_first,
+    load_repeated,
+    multiply_add,
+    store,
+    store_first,
+    zeros,
+)
+from gpunn.engines.numba.records import BLOCK_WIDTH, PACKED_ROWS, PRODUCT, STEP, TILE, TILE_ROWS, TRANSPOSE
+
+_AHEAD = 12  # lines that are asked for before they are copied
+
+
+@jit
+def _tile(zero: Any, a: int, down: int, across: int, rows: int, b: int, b_pitch: int, inner: int) -> Any:
+    """Six rows of a, by one vector's columns of b. The sums stay in registers."""
+    last = rows - 1  # a tile with fewer rows repeats this one
+    row_1, row_2, row_3, row_4 = min(1, last), min(2, last), min(3, last), min(4, last)
+    sum_0 = sum_1 = sum_2 = sum_3 = sum_4 = sum_5 = zero
+    for _ in range(inner):
+        line = load(b, zero)
+        sum_0 = multiply_add(load_repeated(a, zero), line, sum_0)
+        sum_1 = multiply_add(load_repeated(a + row_1 * down, zero), line, sum_1)
+        sum_2 = multiply_add(load_repeated(a + row_2 * down, zero), line, sum_2)
+        sum_3 = multiply_add(load_repeated(a + row_3 * down, zero), line, sum_3)
+        if rows > 4:
+            sum_4 = multiply_add(load_repeated(a + row_4 * down, zero), line, sum_4)
+            sum_5 = multiply_add(load_repeated(a + last * down, zero), line, sum_5)
+        a += across
+        b += b_pitch
+    return sum_0, sum_1, sum_2, sum_3, sum_4, sum_5
+
+
+def product(dtype: Any, lanes: int) -> Any:
+    """out = a @ b, or with `adds` out += a @ b. The lines of b may be read up to a vector past their end.
+
+    A block of b stays in the second-level cache while each tile of a, in the first, is run along it.
+    """
+    size = np.dtype(dtype).itemsize
+    panel, block_columns = lanes * size, BLOCK_WIDTH // size
+    packed_line = TILE * size  # TILE_ROWS, rounded up to a vector
+
+    def op(arguments: int, step: int) -> None:
+        p = record(arguments, PRODUCT)
+        zero, short_zero = zeros(dtype, lanes), zeros(dtype, TILE)
+        whole_a = p.a + p.a_is_parameter * record(step, STEP).offset
+        for first_column in range(0, p.columns, block_columns):
+            columns = min(block_columns, p.columns - first_column)
+            for first_inner in range(0, p.inner, p.block_inner):
+                inner = min(p.block_inner, p.inner - first_inner)
+                b, b_pitch, next_panel = p.b + first_inner * p.b_pitch + first_column * size, p.b_pitch, panel
+                if p.packed_b:  # so that each panel of columns is contiguous
+                    for k in range(inner):
+                        for at in range(0, columns * size, panel):
+                            store(p.packed_b + at * inner + k * panel, load(b + k * b_pitch + at, zero))
+                    b, b_pitch, next_panel = p.packed_b, panel, panel * inner
+                for first_row in range(0, p.rows, TILE_ROWS):
+                    a, across = whole_a + first_row * p.a_down + first_inner * p.a_across, p.a_across
+                    if p.packed_a:  # a lies column by column; make each tile contiguous, several at a time
+                        tile_bytes = (inner | 2) * packed_line
+                        if first_row % PACKED_ROWS == 0:
+                            left = p.rows - first_row
+                            for k in range(inner):
+                                for row in range(0, min(PACKED_ROWS, left), TILE_ROWS):
+                                    source = a + k * across + row * size
+                                    prefetch(source + _AHEAD * across)
+                                    target = p.packed_a + row // TILE_ROWS * tile_bytes + k * packed_line
+                                    store(target, load_first(source, short_zero, left - row))
+                        a, across = (
+                            p.packed_a + first_row % PACKED_ROWS // TILE_ROWS * tile_bytes,
+                            packed_line,
+                        )
+                    rows, b_panel = min(TILE_ROWS, p.rows - first_row), b
+                    for column in range(0, columns, lanes):
+                        out = p.out + first_row * p.pitch + (first_column + column) * size
+                        for row in range(TILE_ROWS):
+                            prefetch(out + row * p.pitch)
+                        sums = _tile(zero, a, p.a_down, across, rows, b_panel, b_pitch, inner)
+                        adds, left = p.adds or first_inner, columns - column
+                        _put(out, sums[0], left, adds)
+                        if rows > 1:
+                            _put(out + p.pitch, sums[1], left, adds)
+                        if rows > 2:
+                            _put(out + 2 * p.pitch, sums[2], left, adds)
+                        if rows > 3:
+                            _put(out + 3 * p.pitch, sums[3], left, adds)
+                        if rows > 4:
+                            _put(out + 4 * p.pitch, sums[4], left, adds)
+                        if rows > 5:
+                            _put(out + 5 * p.pitch, sums[5], left, adds)
+                        b_panel += next_panel
+
+    return op
+
+
+@jit
+def _put(address: int, total: Any, count: int, adds: int) -> None:
+    store_first(address, total + load_first(address, total, count) if adds else total, count)
+
+
+def transpose(dtype: Any) -> Any:
+    """In whole tiles, for which both matrices have room."""
+    size = np.dtype(dtype).itemsize
+
+    def op(arguments: int, step: int) -> None:
+        t = record(arguments, TRANSPOSE)
+        for i in range(0, t.rows, TILE):
+            for j in range(0, t.columns, TILE):
+                source, out = t.source + j * t.source_pitch + i * size, t.out + i * t.pitch + j * size
+                transpose_tile(source, t.source_pitch, out, t.pitch, dtype(0))
+
+    return op

@@ -1,0 +1,163 @@
+"""A step as phases, between which the threads that share a model wait for each other.
+
+First each thread takes some rows of the batch through the forward and backward passes. Then each takes some
+of the parameters, adds up their gradient over all the rows, and updates them. Clipping and an all-reduce
+need the whole gradient before any update, so each adds a phase.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gpunn.engines.numba import records, sources
+from gpunn.engines.numba.calls import Call, Matrix, Memory, Products, address
+from gpunn.engines.numba.shard import Shard
+from gpunn.engines.ops import Setting, Task
+from gpunn.engines.program import AllReduce, OuterProduct, Program, Update
+
+_BLOCK_BYTES = 1 << 16  # of a gradient that is made and used while it is in the cache
+_RESTREAMED_BYTES = 1 << 18  # a δᵀ that is larger costs more to read again for each block than that saves
+
+
+class _Piece(NamedTuple):
+    """Parameters `start` to `stop`, where their gradient will lie, and the calls that put it there."""
+
+    start: int
+    stop: int
+    gradient: int
+    calls: list[Call]
+
+
+class Phases:
+    """The calls of the `parts` threads that share a model. Those past the `shards` take no rows."""
+
+    def __init__(
+        self, task: Task, program: Program, shards: list[Shard], parts: int, memory: Memory, totals: int
+    ) -> None:
+        self._task, self._stack, self._program = task, task.stack, program
+        self._shards, self._parts, self._memory, self._totals = shards, parts, memory, totals
+        self._size = memory.dtype.itemsize
+        self._update = next((op for op in program.ops if isinstance(op, Update)), None)
+        self._reduces = AllReduce() in program.ops
+        self._split = {
+            op.parameter: op for op in program.ops if isinstance(op, OuterProduct) and self._is_split(op)
+        }
+        self._first_phase = [self._row_calls(shard) for shard in shards]
+
+    def _is_split(self, op: OuterProduct) -> bool:
+        """Whether threads take a gradient's lines, and read each other's h and δ.
+
+        Otherwise each makes the whole gradient for its own rows, and they read each other's gradients.
+        """
+        if self._shards[0].is_sparse(op.h.buffer):
+            return False
+        inputs, units = op.h.units, op.delta.units
+        return inputs * units * self._size > 2 * _BLOCK_BYTES
+
+    def _row_calls(self, shard: Shard) -> list[Call]:
+        calls = []
+        for op in self._program.ops:
+            if isinstance(op, OuterProduct) and op.parameter in self._split:
+                calls.append(shard.turn_delta(op))
+            elif not isinstance(op, Update | AllReduce):
+                calls += shard.calls(op)
+        return calls
+
+    def of(self, part: int) -> list[list[Call]]:
+        """One thread's calls, for each phase. An all-reduce comes after the second."""
+        rows = self._first_phase[part] if part < len(self._shards) else []
+        if self._update is None:
+            return [rows]
+        pieces = list(self._pieces(part, waits=self._reduces or self._update.clipped))
+        if not (self._reduces or self._update.clipped):
+            return [rows, [call for piece in pieces for call in piece.calls + self._updates(piece)]]
+        sums = [call for piece in pieces for call in piece.calls]
+        updates = [call for piece in pieces for call in self._updates(piece)]
+        if not self._update.clipped:
+            return [rows, sums, updates]
+        measures = self._measures(pieces)
+        return [rows, sums, measures, updates] if self._reduces else [rows, sums + measures, updates]
+
+    def _pieces(self, part: int, waits: bool) -> Iterator[_Piece]:
+        """This thread's share of each parameter. If the update `waits`, their gradients must last."""
+        layout, size = self._stack.layout, self._size
+        has_rows = part < len(self._shards)
+        own = self._shards[part if has_rows and not self._reduces else 0]
+        products = self._shards[part].products if has_rows else Products(self._memory)
+        for number, parameter in enumerate(layout.parameters):
+            if not parameter.rate:
+                continue
+            offset, (lines, units) = layout.offsets[number], layout.shapes[number]
+            first, end = lines * part // self._parts, lines * (part + 1) // self._parts
+            if first == end:
+                continue
+            start, stop = offset + first * units, offset + end * units
+            gradient = address(own.gradient) + start * size
+            if number in self._split:
+                out = Matrix(gradient, end - first, units, units * size, size)
+                yield from self._blocks(self._split[number], first, out, products, waits)
+                continue
+            add = sources.hand_written("gradient", "add", self._memory.dtype)
+            others = [address(shard.gradient) + start * size for shard in self._shards if shard is not own]
+            calls = [Call.of(add, records.ADD, out=gradient, source=x, count=stop - start) for x in others]
+            yield _Piece(start, stop, gradient, calls)
+
+    def _blocks(
+        self, op: OuterProduct, first_line: int, out: Matrix, products: Products, waits: bool
+    ) -> Iterator[_Piece]:
+        """The lines of a gradient that `out` is for, a few at a time in the same place where that pays."""
+        lines = out.rows
+        if not waits and self._task.batch * out.down <= _RESTREAMED_BYTES:
+            lines = max(1, _BLOCK_BYTES // out.down // records.TILE_ROWS) * records.TILE_ROWS
+        for done in range(0, out.rows, lines):
+            block, calls = out.part(0, min(lines, out.rows - done)), list[Call]()
+            for shard in self._shards:
+                h, delta = shard.factors(op)
+                calls.append(
+                    products.multiply(h.part(first_line + done, block.rows), delta, block, bool(calls))
+                )
+            start = self._stack.layout.offsets[op.parameter] + (first_line + done) * out.columns
+            yield _Piece(start, start + block.rows * out.columns, block.address, calls)
+
+    def _runs(self, piece: _Piece) -> Iterator[tuple[int, float, dict[str, int]]]:
+        """The piece's overlap with each segment: its offset, its rate, and arguments that describe it."""
+        for segment in self._stack.layout.segments:
+            start, stop = max(segment.start, piece.start), min(segment.stop, piece.stop)
+            if start < stop:
+                arguments = {
+                    "theta": address(self._stack.parameters) + start * self._size,
+                    "gradient": piece.gradient + (start - piece.start) * self._size,
+                    "count": stop - start,
+                    "decays": segment.decays,
+                    "settings_pitch": self._stack.settings.strides[0],
+                }
+                yield start * self._size, segment.rate, arguments
+
+    def _measures(self, pieces: list[_Piece]) -> list[Call]:
+        measure = sources.hand_written("gradient", "measure", self._memory.dtype)
+        penalty = address(self._stack.settings[:, Setting.PENALTY])
+        runs = [arguments for piece in pieces for _, _, arguments in self._runs(piece)]
+        return [
+            Call.of(measure, records.MEASURE, penalty=penalty, is_first=number == 0, **arguments)
+            for number, arguments in enumerate(runs)
+        ]
+
+    def _updates(self, piece: _Piece) -> list[Call]:
+        stack = self._stack
+        return [
+            Call.of(
+                sources.of_update(self._update, self._memory.dtype),
+                records.UPDATE,
+                moments=address(stack.moments) + offset,
+                moments_pitch=stack.moments.strides[0],
+                rate=self._memory.hold(np.array(rate, np.float64)),
+                settings=address(stack.settings),
+                totals=self._totals,
+                parts=self._parts,
+                **arguments,
+            )
+            for offset, rate, arguments in self._runs(piece)
+        ]
