@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable
-from itertools import islice, pairwise
+from itertools import islice
 from numbers import Integral, Real
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from gpunn.layers.architecture import Architecture
+
 MOST_LAYERS = 1_000
 MOST_WEIGHTS = 2**31 - 1  # of one network
+MOST_WAVES = 10_000  # of an embedding, for each feature
 MOST_MEMBERS = 10_000
 MOST_ENSEMBLE_WEIGHTS = 2**32
 
@@ -37,8 +42,8 @@ def layer_sizes(name: str, sizes: Iterable[object]) -> tuple[int, ...]:
     return tuple(whole_number(f"{name}[{i}]", size) for i, size in enumerate(listed))
 
 
-def network_size(name: str, sizes: tuple[int, ...], members: int = 1) -> None:
-    weights = sum((1 + inputs) * units for inputs, units in pairwise(sizes))
+def network_size(name: str, architecture: Architecture, members: int = 1) -> None:
+    sizes, weights = architecture.layout.sizes, architecture.n_parameters
     if weights > MOST_WEIGHTS:
         raise ValueError(
             f"{name} gives layers of {sizes[:10]} units, with {weights:,} weights. "

@@ -11,22 +11,24 @@ import numpy as np
 
 from gpunn import checks
 from gpunn.data import reading
-from gpunn.data.arrays import to_host
 from gpunn.data.rows import Rows
 from gpunn.data.summary import Summary
+from gpunn.data.targets import read_targets, without_weight
+from gpunn.design import Design, read_loss, with_new_head
 from gpunn.engines.device import weight_type
 from gpunn.engines.ops import Dataset
-from gpunn.formulas.activations import activation_names
-from gpunn.formulas.losses import LOSSES, loss_parameter
+from gpunn.formulas.activations import Activation, read_activation
+from gpunn.formulas.losses import LOSSES, Loss, loss_parameter
 from gpunn.inference import inspection
 from gpunn.inference.predictor import Predictor
-from gpunn.layers.architecture import Architecture, Array
+from gpunn.layers.architecture import Array
 from gpunn.model import FitOptions, Given, fit_model
 from gpunn.optimizers import SGD, Adam, Optimizer
 from gpunn.scaling import Scaling, as_scaling, scaling_of, with_scaling
-from gpunn.state import FORMAT_VERSION, History, Progress, State, check_version
+from gpunn.state import History, Progress, State, check_version
 from gpunn.storage import files
 from gpunn.storage.files import PathLike
+from gpunn.theta import flatten_theta, with_theta
 from gpunn.training import randomness
 from gpunn.training.fit import ModelFit, begin_run
 from gpunn.training.hyperparameters import Hyperparameters
@@ -35,31 +37,42 @@ from gpunn.training.ranks import Ranks
 from gpunn.training.resuming import resumed_fit
 
 
-def flatten_theta(theta: Any, dtype: np.dtype[Any]) -> tuple[tuple[int, ...], Array]:
-    """The layers' sizes and the flat parameters, from matrices that are checked to chain."""
-    if not isinstance(theta, list | tuple) or not theta:
-        raise ValueError(f"theta={theta!r} is not a list of matrices. Give [Θ1, Θ2, …], even for one layer.")
-    matrices = [to_host(reading.as_numbers(f"theta[{i}]", matrix)) for i, matrix in enumerate(theta)]
-    for i, matrix in enumerate(matrices):
-        if matrix.ndim != 2 or matrix.shape[0] < 1 or matrix.shape[1] < 2:
-            raise ValueError(
-                f"theta[{i}] has shape {matrix.shape}. Give (units, 1 + inputs), biases in column 0."
-            )
-        if i and matrix.shape[1] != 1 + (units := len(matrices[i - 1])):
-            raise ValueError(
-                f"theta[{i}] has shape {matrix.shape}, which does not chain with the {units} units below. "
-                f"Give it {1 + units} columns: the bias, then one for each of those units."
-            )
-        reading.check_finite(f"theta[{i}]", matrix, dtype)
-    sizes = (matrices[0].shape[1] - 1, *map(len, matrices))
-    return sizes, np.concatenate([matrix.T.ravel() for matrix in matrices], dtype=dtype)
-
-
 class Network:
     """A multilayer perceptron with `layer_sizes` units: the inputs first, the outputs last.
 
-    `activation` and `dropout` are one value for all hidden layers, or one each. The loss fixes the
-    output's activation. `quantile` and `huber_delta` belong to the losses of those names.
+    layer_sizes : sequence of int
+    activation : name or Activation, or one for each hidden layer
+        "relu", "leaky_relu", "elu", "gelu", "silu", "mish", "softplus", "tanh", "sigmoid", "sine"
+        or "identity".
+    loss : name or Loss
+        "cross_entropy", "binary_cross_entropy" and "poisson" bring their own output activation;
+        "squared_error", "half_squared_error", "absolute_error", "huber" and "quantile" have none.
+    dropout : float, or one for each hidden layer
+    random_state : int, a NumPy generator or None
+        Decides the initial weights, the order of the rows and the dropout masks.
+    output_activation : name, Activation or None
+        For a loss that has none of its own.
+    quantile : float, or a list with one for each output
+        What loss="quantile" estimates.
+    huber_delta : float
+        The error past which loss="huber" is linear.
+    embedding : int
+        Learned waves for each feature, which the first layer sees beside the feature.
+    embedding_scale : float
+        The standard deviation of their initial frequencies.
+    layer_norm : bool
+        Normalise each hidden layer's u over its units.
+    residual : bool
+        Add a hidden layer's input to its output, where the hidden layer below is as wide.
+    frozen_layers : int
+        The first so many of `theta` do not train. It can be assigned later.
+    weight_averaging : float
+        A decay such as 0.99: validation and predictions use the weights' moving average. Likewise assignable.
+    missing_targets : "error" or "ignore"
+        With "ignore", a NaN in T adds nothing to the loss, and a row of NaN has weight 0.
+    device : "auto", "cpu", "cuda" or "cuda:N"
+    precision : "float32", "float64", "tf32" or "bfloat16"
+    engine : "auto", "eager", "compiled", "graph" or "fused"
 
     >>> net = Network([2, 8, 1], activation="tanh", loss="binary_cross_entropy", random_state=0)
     >>> X = [[0, 0], [1, 0], [0, 1], [1, 1]]
@@ -74,13 +87,21 @@ class Network:
     def __init__(
         self,
         layer_sizes: Sequence[int],
-        activation: str | Sequence[str] = "relu",
-        loss: str = "cross_entropy",
+        activation: str | Activation | Sequence[str | Activation] = "relu",
+        loss: str | Loss = "cross_entropy",
         dropout: float | Sequence[float] = 0.0,
         random_state: int | np.random.RandomState | np.random.Generator | None = None,
         *,
-        quantile: float = 0.5,
+        output_activation: str | Activation | None = None,
+        quantile: float | Sequence[float] = 0.5,
         huber_delta: float = 1.0,
+        embedding: int = 0,
+        embedding_scale: float = 0.3,
+        layer_norm: bool = False,
+        residual: bool = False,
+        frozen_layers: int = 0,
+        weight_averaging: float = 0.0,
+        missing_targets: str = "error",
         device: str = "auto",
         precision: str = "float32",
         engine: str = "auto",
@@ -88,16 +109,13 @@ class Network:
         if not isinstance(layer_sizes, Sized) or isinstance(layer_sizes, str) or len(layer_sizes) < 2:
             raise ValueError(f"layer_sizes={layer_sizes!r} is too short. Give [inputs, …hidden…, outputs].")
         sizes = checks.layer_sizes("layer_sizes", layer_sizes)
-        checks.network_size("layer_sizes", sizes)
-        parameter = loss_parameter(checks.one_of("loss", loss, LOSSES), quantile, huber_delta)
-        architecture = Architecture(sizes, activation_names(activation, len(sizes) - 2), loss, parameter)
-        rates = checks.dropout_rates(dropout, len(sizes) - 2)
+        design, loss = Design.read(locals(), len(sizes) - 2), read_loss(loss, LOSSES)
+        architecture = design.architecture(sizes, loss, loss_parameter(loss, quantile, huber_delta))
+        checks.network_size("layer_sizes", architecture)
         vars(self).update(vars(Placement(device, precision, engine)))
         generator = randomness.generator_for(random_state)
-        parameters = randomness.initial_parameters(
-            architecture, activation, generator, weight_type(precision)
-        )
-        self._hold(State(architecture, parameters, rates, generator=randomness.state_of(generator)))
+        state = design.new_state(architecture, generator, weight_type(precision))
+        self._hold(replace(state, generator=randomness.state_of(generator)))
 
     device: str
     precision: str
@@ -107,13 +125,17 @@ class Network:
     def from_theta(
         cls,
         theta: Sequence[Any],
-        activation: str | Sequence[str] = "relu",
-        loss: str = "cross_entropy",
+        activation: str | Activation | Sequence[str | Activation] = "relu",
+        loss: str | Loss = "cross_entropy",
         **options: Any,
     ) -> Network:
-        """With copies of these matrices, each (units, 1 + inputs), and the constructor's options."""
-        sizes, _ = flatten_theta(theta, np.dtype(np.float64))
-        network = cls(sizes, activation, loss, **options)
+        """With copies of these matrices, each (units, 1 + inputs), and the constructor's options.
+
+        The parameters of an embedding or of layer norm are not among them, and get their initial values.
+        """
+        (inputs, *units), _ = flatten_theta(theta, np.dtype(np.float64))
+        features = inputs // (1 + checks.whole_number("embedding", options.get("embedding", 0), 0))
+        network = cls([features, *units], activation, loss, **options)
         network.theta = list(theta)
         return network
 
@@ -145,11 +167,26 @@ class Network:
     @theta.setter
     def theta(self, theta: Sequence[Any]) -> None:
         sizes, parameters = flatten_theta(theta, self._state.parameters.dtype)
-        if sizes != self.layer_sizes:
-            raise ValueError(
-                f"theta has layers of {sizes} units, not {self.layer_sizes}. Use Network.from_theta."
-            )
-        self._hold(replace(self._state, parameters=parameters))  # arrays taken out earlier keep their values
+        if sizes != (own := self._state.architecture.layout.sizes):
+            raise ValueError(f"theta has layers of {sizes} units, not {own}. Use Network.from_theta.")
+        self._hold(with_theta(self._state, parameters))
+
+    @property
+    def frozen_layers(self) -> int:
+        return self._state.architecture.frozen_layers
+
+    @frozen_layers.setter
+    def frozen_layers(self, count: int) -> None:
+        state, count = self._current(), checks.whole_number("frozen_layers", count, 0)
+        self._hold(replace(state, architecture=replace(state.architecture, frozen_layers=count)))
+
+    @property
+    def weight_averaging(self) -> float:
+        return self._state.weight_averaging
+
+    @weight_averaging.setter
+    def weight_averaging(self, decay: float) -> None:
+        self._hold(replace(self._current(), weight_averaging=checks.number("weight_averaging", decay, 0, 1)))
 
     @property
     def scaling_(self) -> Scaling | None:
@@ -159,7 +196,7 @@ class Network:
     @scaling_.setter
     def scaling_(self, scaling: Any) -> None:
         state = self._current()
-        self._hold(with_scaling(state, as_scaling(scaling), LOSSES[state.architecture.loss].classifies))
+        self._hold(with_scaling(state, as_scaling(scaling), state.architecture.objective.classifies))
 
     @property
     def layer_sizes(self) -> tuple[int, ...]:
@@ -174,7 +211,40 @@ class Network:
         architecture = self._state.architecture
         names = architecture.activations or ("relu",)
         activation = names[0] if len(set(names)) == 1 else list(names)
-        return f"Network({list(architecture.sizes)}, activation={activation!r}, loss={architecture.loss!r})"
+        options = {"activation": activation, "loss": architecture.loss}
+        shown = ("output_activation", "embedding", "layer_norm", "residual", "frozen_layers")
+        options |= {name: getattr(architecture, name) for name in shown if getattr(architecture, name)}
+        listed = ", ".join(f"{name}={value!r}" for name, value in options.items())
+        return f"Network({list(architecture.sizes)}, {listed})"
+
+    def with_new_head(
+        self,
+        classes_or_outputs: int | Sized,
+        *,
+        loss: str | Loss | None = None,
+        output_activation: str | Activation | None = None,
+        quantile: float | Sequence[float] = 0.5,
+        huber_delta: float = 1.0,
+        frozen_layers: int | None = None,
+    ) -> Network:
+        """A copy whose last layer is new and has so many outputs, or one for each of these classes.
+
+        With `loss`, the head has that loss and the options beside it; else it keeps this network's.
+        """
+        state, count = self._current(), classes_or_outputs
+        is_listed = isinstance(count, Sized) and not isinstance(count, str)
+        outputs = checks.whole_number("classes_or_outputs", len(count) if is_listed else count)  # type: ignore[arg-type]
+        head: dict[str, Any] = {"sizes": (*self.layer_sizes[:-1], outputs)}
+        if loss is not None:
+            head |= {"loss": read_loss(loss, LOSSES), "output_activation": None}
+            head["loss_parameter"] = loss_parameter(loss, quantile, huber_delta)
+        if output_activation is not None:
+            head["output_activation"] = read_activation("output_activation", output_activation)
+        if frozen_layers is not None:
+            head["frozen_layers"] = checks.whole_number("frozen_layers", frozen_layers, 0)
+        generator = randomness.restored(state.generator) if state.generator else randomness.generator_for(0)
+        state = with_new_head(state, replace(state.architecture, **head), generator)
+        return self._around(replace(state, generator=randomness.state_of(generator)), Placement.of(self))
 
     def _ready(self, X: Any) -> tuple[Predictor, Any]:
         self._current()
@@ -193,17 +263,24 @@ class Network:
 
     def backward(self, X: Any, T: Any) -> inspection.Backward:
         """The `loss`, every layer's `delta` and the `gradients`, without dropout. No weight changes."""
-        data = self._read(X, T, None, self._current().parameters.dtype).data
-        return inspection.backward(
-            self._predictor, self._predictor.device_for(self.device, data.X), data.X, data.targets
-        )
+        rows = self._read(X, T, None, self._current().parameters.dtype)
+        X, device = rows.data.X, self._predictor.device_for(self.device, rows.data.X)
+        result = inspection.backward(self._predictor, device, X, rows.data.targets)
+        factor = len(rows) / (rows.total_weight or 1)  # a row whose targets are all missing does not count
+        return replace(result, loss=factor * result.loss, gradients=[factor * g for g in result.gradients])
+
+    def input_gradients(self, X: Any) -> Array:
+        """The derivative of `predict` by each input, (rows, outputs, inputs)."""
+        predictor, X = self._ready(X)
+        return inspection.input_gradients(predictor, predictor.device_for(self.device, X), X)
 
     def _read(self, X: Any, T: Any, weights: Any, dtype: np.dtype[Any], held_out: bool = False) -> Rows:
         names = ("X_val", "y_val", "sample_weight_val") if held_out else ("X", "T", "sample_weight")
         X = reading.read_inputs(X, self.layer_sizes[0], names[0])
         reading.check_finite(names[0], X, dtype)
-        T = reading.read_targets(T, X.shape[0], self._state.architecture, dtype, names[1])
-        return Rows(Dataset(X, T), reading.read_weights(weights, X.shape[0], dtype, names[2]))
+        T, empty = read_targets(T, X.shape[0], self._state.architecture, dtype, names[1])
+        weights = reading.read_weights(weights, X.shape[0], dtype, names[2])
+        return Rows(Dataset(X, T), without_weight(weights, empty))
 
     def _read_both(self, given: Given) -> tuple[Rows, Rows | None]:
         dtype, validates = weight_type(self.precision), given.held_out[0] is not None
@@ -322,10 +399,7 @@ class Network:
         vars(self).update(vars(Placement(encoded["device"], encoded["precision"], encoded["engine"])))
         if encoded["engine_"]:
             self.engine_ = encoded["engine_"]
-        state = State.decode(encoded["state"])
-        checks.one_of("loss", state.architecture.loss, LOSSES)
-        activation_names(state.architecture.activations, state.architecture.depth - 1)
-        self._hold(state)
+        self._hold(State.decode(encoded["state"]))
         settle_here(self)
         return self
 
@@ -334,7 +408,8 @@ class Network:
         return cls.__new__(cls)._restore(encoded)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, **self._encode(True)}
+        encoded = self._encode(True)
+        return {"version": files.version_needed(encoded), **encoded}
 
     def __setstate__(self, encoded: dict[str, Any]) -> None:
         check_version(encoded["version"], "This pickle")

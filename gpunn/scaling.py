@@ -9,6 +9,7 @@ import numpy as np
 
 from gpunn.data.arrays import to_host
 from gpunn.data.reading import as_numbers
+from gpunn.formulas.outputs import EXP
 from gpunn.layers.architecture import Array
 from gpunn.state import State
 
@@ -49,7 +50,7 @@ def with_scaling(state: State, scaling: Scaling | None, classifies: bool) -> Sta
     inputs, targets = _stored("input", *given[:2], sizes[0]), _stored("target", *given[2:], sizes[-1])
     if targets is not None and classifies:
         raise ValueError("scaling_ has a target_mean, but classes are not scaled. Give scaling_[:2].")
-    if targets is not None and state.architecture.loss == "poisson" and targets[0].any():
+    if targets is not None and state.architecture.objective.output is EXP and targets[0].any():
         raise ValueError("scaling_ has a target_mean, but loss='poisson' needs positive targets. Make it 0.")
     return replace(state, input_scaling=inputs, target_scaling=targets)
 

@@ -10,9 +10,12 @@ import math
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
+import numpy as np
+
+from gpunn import checks
 from gpunn.layers.architecture import Architecture, Array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that can be read; a model is written in the oldest that can hold it
 
 
 @dataclass
@@ -71,6 +74,15 @@ class State:
     generator: dict[str, Any] | None = None
     progress: Progress = field(default_factory=Progress)
     run: TrainingRun | None = None
+    weight_averaging: float = 0.0  # the decay of the moving average that `parameters` then are
+    averaging: Array = None  # (2, P): the raw weights and their average, as training left them
+
+    def raw_and_average(self) -> tuple[Array, Array]:
+        """What training goes on from. A weight that was changed since starts again from its new value."""
+        if self.averaging is None:
+            return self.parameters, self.parameters
+        raw, average = self.averaging.astype(self.parameters.dtype, copy=False)
+        return np.where(self.parameters == average, raw, self.parameters), self.parameters
 
     def copy(self) -> State:
         """One that a fit may change, leaving this as it is."""
@@ -84,7 +96,10 @@ class State:
         """As nested dicts and lists. Without `optimizer`, what only further training needs is left out."""
         encoded: dict[str, Any] = _plain(self)
         if not optimizer:
-            encoded.update(optimizer=None, moments=None, steps=0, generator=None, run=None)
+            encoded.update(optimizer=None, moments=None, steps=0, generator=None, run=None, averaging=None)
+        if self.weight_averaging or encoded["averaging"] is not None:
+            return encoded | {"format_version": 2}
+        del encoded["weight_averaging"], encoded["averaging"]
         return encoded
 
     @classmethod
@@ -96,14 +111,17 @@ class State:
             "progress": Progress(**progress | {"history": History(**progress["history"])}),
             "run": encoded["run"] and _decode_run(encoded["run"]),
         }
-        state = cls(**encoded | parts).copy()  # an unpickled array may be a read-only memory map
-        state._check_shapes()
+        stored = {name: value for name, value in encoded.items() if name != "format_version"}
+        state = cls(**stored | parts).copy()  # an unpickled array may be a read-only memory map
+        state._check()
         return state
 
-    def _check_shapes(self) -> None:
+    def _check(self) -> None:
         sizes, size = self.architecture.sizes, self.architecture.n_parameters
         moments = 0 if self.moments is None else len(self.moments)
-        expected = {"parameters": (size,), "moments": (moments, size)}
+        checks.dropout_rates(self.dropout, len(sizes) - 2)
+        checks.number("weight_averaging", self.weight_averaging, 0, 1)
+        expected = {"parameters": (size,), "moments": (moments, size), "averaging": (2, size)}
         expected |= {"input_scaling": (2, sizes[0]), "target_scaling": (2, sizes[-1])}
         for name, shape in expected.items():
             if (array := getattr(self, name)) is not None and array.shape != shape:

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.data.arrays import as_cupy, is_sparse, namespace, on_host, row_chunks, to_host, untracked
-from gpunn.formulas.losses import LOSSES, SOFTMAX
-from gpunn.layers.architecture import Architecture, Array
+from gpunn.data.arrays import as_cupy, is_sparse, on_host, row_chunks, to_host, untracked
+from gpunn.layers.architecture import Array
 
 MOST_ROWS = 2**31 - 1
 _LARGEST = {np.dtype(t): float(np.finfo(t).max) for t in (np.float32, np.float64)}
@@ -62,7 +61,9 @@ def read_inputs(X: Any, features: int | None, name: str = "X") -> Any:
     return X
 
 
-def check_finite(name: str, values: Any, dtype: np.dtype[Any], first_row: int = 0) -> None:
+def check_finite(
+    name: str, values: Any, dtype: np.dtype[Any], first_row: int = 0, nan_advice: str = ""
+) -> None:
     """Refuse NaN, infinity, and what would become infinity in `dtype`."""
     if values.dtype.kind != "f":
         return
@@ -85,7 +86,8 @@ def check_finite(name: str, values: Any, dtype: np.dtype[Any], first_row: int = 
             advice = "Rescale it" + (", or use precision='float64'." if dtype == np.float32 else ".")
             raise ValueError(f"{name} holds {value:g} at {where}, which is too large for {dtype}. {advice}")
         kind = "NaN" if np.isnan(value) else "infinity"
-        raise ValueError(f"{name} contains {kind} at {where}. Drop such rows, or fill in a finite value.")
+        advice = (kind == "NaN" and nan_advice) or "Drop such rows, or fill in a finite value."
+        raise ValueError(f"{name} contains {kind} at {where}. {advice}")
 
 
 def check_length(name: str, values: Array, rows: int) -> None:
@@ -111,43 +113,6 @@ def read_weights(weights: Any, rows: int, dtype: np.dtype[Any], name: str = "sam
 def check_some_weight(name: str, total: float) -> None:
     if not total > 0:
         raise ValueError(f"{name} is zero for every row. Give at least one row a positive weight.")
-
-
-def check_target_range(name: str, targets: Array, loss: str) -> None:
-    highest = 1 if loss == "binary_cross_entropy" else np.inf
-    if loss == "poisson" or LOSSES[loss].classifies:
-        for value in (float(targets.min()), float(targets.max())):
-            if not 0 <= value <= highest:
-                allowed = "from 0 to 1" if highest == 1 else "of 0 or more"
-                raise ValueError(f"{name} holds {value:g}, but loss={loss!r} needs targets {allowed}.")
-
-
-def read_targets(
-    T: Any, rows: int, architecture: Architecture, dtype: np.dtype[Any], name: str = "T"
-) -> Array:
-    """A `Network`'s targets: int32 labels (rows,), or numbers (rows, outputs)."""
-    T = as_numbers(name, T.toarray() if is_sparse(T) else T)
-    outputs, loss = architecture.sizes[-1], LOSSES[architecture.loss]
-    check_length(name, T, rows)
-    check_finite(name, T, dtype)
-    if loss.classifies and T.shape[1:] in ((), (1,)) and (outputs > 1 or loss.output is SOFTMAX):
-        labels = T.reshape(rows)
-        wrong = (labels < 0) | (labels > np.int64(outputs - 1))
-        wrong = wrong | (labels != namespace(T).floor(labels)) if T.dtype.kind == "f" else wrong
-        if wrong.any():
-            row = int(wrong.argmax())
-            advice = " For two classes on one unit, use loss='binary_cross_entropy'." if outputs == 1 else ""
-            raise ValueError(
-                f"{name} holds the label {labels[row].item()!r} at row {row}. "
-                f"With {outputs} outputs, labels are whole numbers from 0 to {outputs - 1}.{advice}"
-            )
-        return labels.astype(np.int32)
-    if (T.shape[1:] or (1,)) != (outputs,):
-        raise ValueError(
-            f"{name} has shape {T.shape}, but the network has {outputs} outputs. Give {(rows, outputs)}."
-        )
-    check_target_range(name, T, architecture.loss)
-    return T.reshape(rows, outputs)
 
 
 def check_validation_arguments(X_val: Any, y_val: Any, sample_weight_val: Any) -> None:

@@ -34,9 +34,15 @@ class Rows:
         return float(self.total(len(self) if self.weights is None else self.weights.sum()))
 
     @property
+    def X(self) -> Any:
+        return self._own(self.data.X)
+
+    @property
     def targets(self) -> Array:
-        targets = self.data.targets
-        return targets if self.index is None else targets[to_device_of(self.index, targets)]
+        return self._own(self.data.targets)
+
+    def _own(self, values: Any) -> Any:
+        return values if self.index is None else values[to_device_of(self.index, values)]
 
     def subset(self, positions: Array) -> Rows:
         if positions is None:

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import is_classifier
 
 from gpunn.data.rows import Rows
+from gpunn.design import with_new_head
 from gpunn.engines.device import weight_type
 from gpunn.errors import warn
 from gpunn.estimators import changes
-from gpunn.estimators.coefficients import Coefficients
+from gpunn.estimators.coefficients import Coefficients, check_only_matrices
 from gpunn.estimators.fitting import MLPEstimator, warn_if_unconverged, warn_of_untrained_classes
-from gpunn.estimators.inputs import Problem, read_X
+from gpunn.estimators.inputs import Problem
 from gpunn.estimators.settings import Settings, read_settings
 from gpunn.estimators.starting import begin_fit, generator_of, read_problem
-from gpunn.formulas.losses import LOSSES
-from gpunn.inference import inspection
+from gpunn.formulas.activations import activation_function
 from gpunn.inference.predictor import Predictor
 from gpunn.layers.architecture import Architecture, Array
 from gpunn.model import FitOptions, Given, fit_model
@@ -65,18 +67,26 @@ class BaseMLP(MLPEstimator):
     def _architecture(self, sizes: tuple[int, ...], settings: Settings) -> Architecture:
         raise NotImplementedError
 
-    def _read_y(self, y: Any, rows: int, name: str) -> Array:
-        """One column of labels, or numbers (rows, outputs)."""
+    def _read_y(self, y: Any, rows: int, name: str) -> tuple[Array, Array]:
+        """One column of labels, or numbers (rows, outputs); and the rows that have no target, or None."""
         raise NotImplementedError
 
-    def _adopt_targets(self, problem: Problem, continues_fit: bool) -> tuple[Rows, Rows | None]:
-        """Check the targets against this estimator; returns the rows with their final weights."""
+    def _adopt_targets(self, problem: Problem, continues_fit: bool) -> Problem:
+        """Check the targets against this estimator. The result has the final targets and weights."""
+        raise NotImplementedError
+
+    def _adopt_head(self, classes_or_outputs: Any) -> int:
+        """Take on what `with_new_head` was given; returns the number of output units."""
         raise NotImplementedError
 
     def _target_scaling(self, rows: Rows) -> Array:
         return None
 
     # Fitting
+
+    @property
+    def _ignores_missing(self) -> bool:
+        return bool(self.missing_targets == "ignore")
 
     def _continues_fit(self, is_partial: bool = False) -> bool:
         return (is_partial or bool(self.warm_start)) and self.__sklearn_is_fitted__()
@@ -95,8 +105,8 @@ class BaseMLP(MLPEstimator):
 
     def _resumed(self, problem: Problem, given: Given) -> ModelFit:
         changes.refuse_fixed(self, changes.ON_RESUME, "before resume")
-        rows, validation = self._adopt_targets(problem, True)
-        fit = resumed_fit(self._network()._state, self._settings().placement, rows, validation, given.ranks)
+        problem, state = self._adopt_targets(problem, True), self._network()._state
+        fit = resumed_fit(state, self._settings().placement, problem.rows, problem.validation, given.ranks)
         fit.model = self
         changes.follow_parameters(self, fit, warns_if_over=True)
         return fit
@@ -156,7 +166,8 @@ class BaseMLP(MLPEstimator):
     def _state_from_assigned(self) -> State:
         sizes, parameters = self._coefficients.flattened(weight_type(self.precision))
         settings = read_settings(type(self)(**self.get_params() | {"hidden_layer_sizes": sizes[1:-1]}))
-        state = State(self._architecture(sizes, settings), parameters, settings.dropout)
+        state = State(self._architecture(sizes, settings), parameters, settings.design.dropout)
+        check_only_matrices(state.architecture, "make an unfitted model a fitted one")
         state = with_scaling(state, self._assigned_scaling, is_classifier(self))
         if settings.standardize and self._assigned_scaling is None:
             warn(
@@ -220,7 +231,9 @@ class BaseMLP(MLPEstimator):
         self._coefficients = self._coefficients.viewing(state)
         architecture, progress, history = state.architecture, state.progress, state.progress.history
         self.n_layers_, self.n_outputs_ = len(architecture.sizes), architecture.sizes[-1]
-        self.out_activation_ = LOSSES[architecture.loss].output.name
+        self.out_activation_ = architecture.objective.output.name
+        if (own := architecture.output_activation) is not None:
+            self.out_activation_ = "logistic" if own == "sigmoid" else activation_function(own).name
         self.n_iter_, self.t_ = progress.epochs, progress.rows_seen
         self.loss_ = progress.best_loss if self.solver == "lbfgs" or not history.loss else history.loss[-1]
         if self.solver == "lbfgs":
@@ -246,14 +259,19 @@ class BaseMLP(MLPEstimator):
             raise ValueError(f"layer={layer!r} is not one of the {hidden} hidden layers. {way_out}")
         return self._map(X, lambda _, h, dtype: h[0].T.astype(dtype, copy=False), 1 + layer % hidden)
 
-    def input_gradients(self, X: Any) -> Array:
-        """The derivative of `predict`, or of `predict_proba`, by each feature.
+    def with_new_head(self, classes_or_outputs: Any) -> Self:
+        """A copy with a new last layer, for these classes or so many outputs, and with `warm_start=True`.
 
-        (rows, features) for one output or for the second of two classes; else (rows, outputs, features).
+        Its `fit` goes on from this model's hidden layers and input scaling; `frozen_layers` keeps them fixed.
         """
-        predictor, X = self._network()._predictor, read_X(self, X, reset=False)
-        gradients = inspection.input_gradients(predictor, predictor.device_for(self.device, X), X)
-        return gradients[:, 0] if gradients.shape[1] == 1 else gradients
+        state, model = self._network()._state, copy.deepcopy(self)
+        sizes = (*state.architecture.sizes[:-1], model._adopt_head(classes_or_outputs))
+        head = model._architecture(sizes, model._settings())
+        names = ("sizes", "loss", "loss_parameter", "output_activation")
+        architecture = replace(state.architecture, **{name: getattr(head, name) for name in names})
+        model._publish(with_new_head(state, architecture, generator_of(model)), "")
+        model.warm_start, model._has_new_head = True, True
+        return model
 
     def to_sklearn(self) -> Any:
         """scikit-learn's own estimator with these weights, and any standardisation folded into them."""

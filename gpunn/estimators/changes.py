@@ -17,7 +17,16 @@ IN_LBFGS = ("max_time", "verbose", "warm_start")
 IN_CALLBACK = (
     *("learning_rate_init", "learning_rate", "power_t", "momentum", "nesterovs_momentum"),
     *("beta_1", "beta_2", "epsilon", "alpha", "weight_decay", "max_grad_norm", "dropout", "label_smoothing"),
-    *("batch_size", "shuffle", "max_iter", "max_fun", "tol", "n_iter_no_change", *IN_LBFGS),
+    *(
+        "weight_averaging",
+        "batch_size",
+        "shuffle",
+        "max_iter",
+        "max_fun",
+        "tol",
+        "n_iter_no_change",
+        *IN_LBFGS,
+    ),
 )
 ON_RESUME = (*IN_CALLBACK, "device", "engine", "precision")
 
@@ -55,7 +64,8 @@ def follow_parameters(model: BaseMLP, fit: ModelFit, warns_if_over: bool = False
         raise ValueError(
             f"solver={model.solver!r} cannot take up a run of {before.optimizer._name!r}. Set it back."
         )
-    fit.state.dropout, was_over = settings.dropout, fit.run.ended
+    fit.state.dropout, fit.state.weight_averaging = settings.design.dropout, settings.design.weight_averaging
+    was_over = fit.run.ended
     if wanted != before:
         fit.change(wanted)
         if warns_if_over and was_over and fit.run.ended and replace(wanted, verbose=before.verbose) != before:

@@ -2,27 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
+from gpunn import checks
 from gpunn.data.arrays import to_host
-from gpunn.data.rows import Rows
+from gpunn.data.targets import empty_rows
 from gpunn.estimators import labels
 from gpunn.estimators.base import BaseMLP, is_stochastic
 from gpunn.estimators.inputs import Problem, as_labels, read_y
 from gpunn.estimators.predicting import Classifying
 from gpunn.estimators.settings import Settings
+from gpunn.formulas.activations import Activation
 from gpunn.layers.architecture import Architecture, Array
 from gpunn.storage.skl2onnx_hook import known_to_skl2onnx
 
 
 @known_to_skl2onnx
 class MLPClassifier(Classifying, BaseMLP):
-    """scikit-learn's `MLPClassifier`, with all its parameters and attributes, and these besides.
+    """scikit-learn's `MLPClassifier`, with all its parameters and attributes, and more after `max_fun`.
 
+    hidden_layer_sizes : int, or one for each hidden layer
+    activation : name or Activation, or one for each hidden layer
+        "relu", "leaky_relu", "elu", "gelu", "silu", "mish", "softplus", "tanh", "logistic", "sine"
+        or "identity".
+    solver : "adam", "sgd" or "lbfgs"
+    alpha : float
+        The strength of the L2 penalty.
+    batch_size : int, or "auto" for 200
+    learning_rate : "constant" or "cosine"; for SGD also "invscaling" or "adaptive"
+    learning_rate_init : float
+    power_t : float
+        The exponent of "invscaling".
+    max_iter : int
+        The most epochs, or iterations of L-BFGS.
+    shuffle : bool
+    random_state : int, a NumPy generator or None
+    tol, n_iter_no_change : float, int
+        The fit ends once it has gained less than `tol` for more than so many epochs running.
+    verbose : bool
+    warm_start : bool
+        `fit` goes on from the fitted weights.
+    momentum, nesterovs_momentum : float, bool
+        For SGD.
+    early_stopping, validation_fraction : bool, float
+        Hold out that share of the rows, stop by them, and keep the best epoch.
+    beta_1, beta_2, epsilon : float
+        For Adam.
+    max_fun : int
+        The most evaluations of the loss by L-BFGS.
     class_weight : dict, "balanced" or None
     label_smoothing : float
         The share of each target that is spread evenly over the classes.
@@ -37,12 +69,25 @@ class MLPClassifier(Classifying, BaseMLP):
         What `early_stopping` watches on the validation rows.
     max_time : float or None
         Seconds of training after which the fit ends.
+    embedding : int
+        Learned waves for each feature, which the first layer sees beside the feature.
+    embedding_scale : float
+        The standard deviation of their initial frequencies.
+    layer_norm : bool
+        Normalise each hidden layer over its units, before the activation.
+    residual : bool
+        Add a hidden layer's input to its output, where the hidden layer below is as wide.
+    frozen_layers : int
+        The first so many of `coefs_` and `intercepts_` do not train.
+    weight_averaging : float
+        A decay such as 0.99: validation and the fitted model use the weights' moving average.
+    missing_targets : "error" or "ignore"
+        With "ignore", a NaN in y adds nothing to the loss or the score, and a row of NaN has weight 0.
     device : "auto", "cpu", "cuda" or "cuda:N"
     precision : "float32", "float64", "tf32" or "bfloat16"
     engine : "auto", "eager", "compiled", "graph" or "fused"
 
-    `activation` may also be "leaky_relu", "gelu" or "silu", or one for each hidden layer, and
-    `learning_rate` may be "cosine". docs/scikit-learn.md lists every difference.
+    docs/scikit-learn.md lists every difference.
     """
 
     _kind = "MLPClassifier"
@@ -51,7 +96,7 @@ class MLPClassifier(Classifying, BaseMLP):
     def __init__(
         self,
         hidden_layer_sizes: int | Sequence[int] = (100,),
-        activation: str | Sequence[str] = "relu",
+        activation: str | Activation | Sequence[str | Activation] = "relu",
         *,
         solver: str = "adam",
         alpha: float = 0.0001,
@@ -82,6 +127,13 @@ class MLPClassifier(Classifying, BaseMLP):
         standardize: bool = False,
         monitor: str = "score",
         max_time: float | None = None,
+        embedding: int = 0,
+        embedding_scale: float = 0.3,
+        layer_norm: bool = False,
+        residual: bool = False,
+        frozen_layers: int = 0,
+        weight_averaging: float = 0.0,
+        missing_targets: str = "error",
         device: str = "auto",
         precision: str = "float32",
         engine: str = "auto",
@@ -99,15 +151,16 @@ class MLPClassifier(Classifying, BaseMLP):
         if not hasattr(self, "classes_"):
             raise ValueError("coefs_ was assigned to an unfitted classifier. Assign classes_ as well.")
         softmax = sizes[-1] > 1 and getattr(self, "out_activation_", "softmax") == "softmax"
-        return Architecture(
-            sizes, settings.activations, "cross_entropy" if softmax else "binary_cross_entropy"
-        )
+        return settings.design.architecture(sizes, "cross_entropy" if softmax else "binary_cross_entropy")
 
-    def _read_y(self, y: Any, rows: int, name: str) -> Array:
+    def _read_y(self, y: Any, rows: int, name: str) -> tuple[Array, Array]:
         y = read_y(self, y, rows, name, numeric=False)
-        return labels.check_indicators(y, name) if y.ndim == 2 else y
+        if y.ndim == 2:
+            y = labels.check_indicators(y, name, self._ignores_missing)
+            return y, empty_rows(y)
+        return labels.filling_missing(y, name) if self._ignores_missing else (y, None)
 
-    def _adopt_targets(self, problem: Problem, continues_fit: bool) -> tuple[Rows, Rows | None]:
+    def _adopt_targets(self, problem: Problem, continues_fit: bool) -> Problem:
         rows, validation = problem.rows, problem.validation
         activation = "softmax" if rows.data.targets.ndim == 1 else "logistic"
         if not continues_fit:
@@ -128,9 +181,21 @@ class MLPClassifier(Classifying, BaseMLP):
                 f"{known[:20]}. It now has {now[:20]}. Use {way_out}, or warm_start=False."
             )
         if self.class_weight is None:
-            return rows, validation
+            return problem
         by_class = labels.class_weights(self.class_weight, self.classes_, rows)
-        return labels.reweighed(rows, by_class), validation and labels.reweighed(validation, by_class)
+        validation = validation and labels.reweighed(validation, by_class)
+        return replace(problem, rows=labels.reweighed(rows, by_class), validation=validation)
+
+    def _adopt_head(self, classes_or_outputs: Any) -> int:
+        classes, is_multilabel = classes_or_outputs, False
+        if isinstance(classes, str) or not isinstance(classes, Iterable):
+            classes = np.arange(checks.whole_number("classes_or_outputs", classes, 2, labels.MOST_CLASSES))
+            is_multilabel = labels.is_multilabel(self._network()._state.architecture)
+        self.classes_ = _read_classes(classes)
+        checks.whole_number("The number of classes", len(self.classes_), 2)
+        self._sparse_labels = self._sparse_labels and is_multilabel
+        self.out_activation_ = "softmax" if len(self.classes_) > 2 and not is_multilabel else "logistic"
+        return len(self.classes_) if is_multilabel or len(self.classes_) > 2 else 1
 
     @available_if(is_stochastic)  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpunn.data.arrays import to_host
-from gpunn.layers.architecture import Array
-from gpunn.network import flatten_theta
+from gpunn.layers.architecture import Architecture, Array
 from gpunn.state import State
+from gpunn.theta import flatten_theta, with_theta
 
 
 class Coefficients(NamedTuple):
@@ -45,15 +45,24 @@ class Coefficients(NamedTuple):
 
     def put_into(self, old: State) -> State:
         sizes, parameters = self.flattened(old.parameters.dtype)
-        before = old.architecture.sizes
+        before = old.architecture.layout.sizes
         if sizes == before:
-            return replace(old, parameters=parameters)
+            return with_theta(old, parameters)
         if (len(sizes), sizes[0], sizes[-1]) != (len(before), before[0], before[-1]):
             raise ValueError(
                 f"coefs_ has layers of {sizes} units, where the model had {before}. "
                 "Keep the number of layers, inputs and outputs, or assign them to a new estimator."
             )
+        check_only_matrices(old.architecture, "change their shapes")
         pruned = replace(old.architecture, sizes=sizes)  # or widened
-        return replace(
-            old, architecture=pruned, parameters=parameters, optimizer=None, moments=None, run=None
+        forgotten: dict[str, Any] = {"optimizer": None, "moments": None, "averaging": None, "run": None}
+        return replace(old, architecture=pruned, parameters=parameters, **forgotten)
+
+
+def check_only_matrices(architecture: Architecture, action: str) -> None:
+    if architecture.embedding or architecture.layer_norm:
+        option = f"embedding={architecture.embedding}" if architecture.embedding else "layer_norm=True"
+        raise ValueError(
+            f"With {option} a model has parameters besides coefs_ and intercepts_, so assigning to those "
+            f"cannot {action}. Copy a fitted model with copy.deepcopy, and assign arrays of its own shapes."
         )

@@ -16,7 +16,7 @@ from gpunn.data.arrays import namespace
 from gpunn.estimators import changes
 from gpunn.estimators.base import BaseMLP
 from gpunn.estimators.classifier import MLPClassifier
-from gpunn.estimators.estimator import decode_parameter, encode_parameter
+from gpunn.estimators.estimator import decode_parameters, encode_parameters
 from gpunn.estimators.fitting import MLPEstimator, warn_if_unconverged, warn_of_untrained_classes
 from gpunn.estimators.inputs import Problem
 from gpunn.estimators.predicting import Classifying, Regressing, as_targets
@@ -34,6 +34,7 @@ from gpunn.training.placement import settle_here
 
 class _Ensemble(MLPEstimator):
     _member: ClassVar[Any]
+    _has_new_head = False
     estimators_: list[Any]
 
     def __init__(self, estimator: Any = None, n_estimators: int = 8, *, random_state: Any = None) -> None:
@@ -67,14 +68,46 @@ class _Ensemble(MLPEstimator):
         )
         parameters = clone(template).get_params()
         seeds = generator.randint(2**31 - 1, size=count).tolist()
-        members = [type(template)(**parameters | {"random_state": seed}) for seed in seeds]
-        problem = read_problem(members[0], given, continues_fit=False)
-        checks.network_size("hidden_layer_sizes", problem.sizes(template._settings().hidden), count)
-        fits = [begin_fit(member, problem) for member in members]
+        if self._has_new_head:
+            members = self._members_to_go_on(parameters, count)
+        else:
+            members = [type(template)(**parameters | {"random_state": seed}) for seed in seeds]
+        problem = read_problem(members[0], given, continues_fit=self._has_new_head)
+        fits = [begin_fit(members[0], problem)]
+        checks.network_size("hidden_layer_sizes", fits[0].state.architecture, count)
+        fits += [begin_fit(member, problem) for member in members[1:]]
         warn_of_untrained_classes(fits)
         _share_one_shuffle(fits, generator)
         self._adopt(problem)
         return fits
+
+    def _members_to_go_on(self, parameters: dict[str, Any], count: int) -> list[BaseMLP]:
+        if count != len(self.estimators_):
+            raise ValueError(
+                f"n_estimators={count}, but with_new_head gave this ensemble {len(self.estimators_)} members "
+                "to go on from. Set it back."
+            )
+        members = [copy.deepcopy(member) for member in self.estimators_]
+        for member in members:
+            member.set_params(**parameters | {"random_state": member.random_state, "warm_start": True})
+        return members
+
+    def with_new_head(self, classes_or_outputs: Any) -> Self:
+        """A copy in which each member has a new last layer. Its `fit` goes on from those members."""
+        self._check_fitted()
+        model = copy.deepcopy(self)
+        model._hold([member.with_new_head(classes_or_outputs) for member in self.estimators_])
+        if hasattr(self, "classes_"):
+            model.classes_, model._sparse_labels = (
+                model.estimators_[0].classes_,
+                model.estimators_[0]._sparse_labels,
+            )
+        model._has_new_head = True
+        return model
+
+    @property
+    def _ignores_missing(self) -> bool:
+        return self.__sklearn_is_fitted__() and self.estimators_[0]._ignores_missing
 
     def _resume_fits(self, given: Given) -> list[ModelFit]:
         self._check_fitted()
@@ -133,8 +166,7 @@ class _Ensemble(MLPEstimator):
     def _encode(self, optimizer: bool) -> dict[str, Any]:
         own, template = self._encode_own(), None
         if self.estimator is not None:
-            names = self._member().get_params()
-            template = {name: encode_parameter(getattr(self.estimator, name)) for name in names}
+            template = encode_parameters(self.estimator._parameters())
         return own | {
             "estimator": template,
             "members": [member._encode(optimizer) for member in self.estimators_],
@@ -144,9 +176,7 @@ class _Ensemble(MLPEstimator):
     def _decode(cls, encoded: dict[str, Any]) -> Self:
         model = cls._decode_own(encoded)
         if encoded["estimator"] is not None:
-            model.estimator = cls._member(
-                **{name: decode_parameter(v) for name, v in encoded["estimator"].items()}
-            )
+            model.estimator = cls._member(**decode_parameters(encoded["estimator"]))
             settle_here(model.estimator)
         model._hold([cls._member._decode(member) for member in encoded["members"]])
         model._remember_parameters()
@@ -176,7 +206,13 @@ def _share_one_shuffle(fits: list[ModelFit], generator: np.random.RandomState) -
 class MLPEnsembleClassifier(Classifying, _Ensemble):
     """The mean probability of `n_estimators` copies of an `MLPClassifier`, which end in `estimators_`.
 
-    Each has its own seed, and so its own initial weights, validation split and row order.
+    estimator : MLPClassifier or None
+        The members' parameters; by default that class's own.
+    n_estimators : int
+        At most 10,000. They train as one stack.
+    random_state : int, a NumPy generator or None
+        Gives each member a seed, and so its own initial weights, validation split and row order.
+        With None, the estimator's `random_state` does.
     """
 
     _kind = "MLPEnsembleClassifier"
@@ -187,7 +223,13 @@ class MLPEnsembleClassifier(Classifying, _Ensemble):
 class MLPEnsembleRegressor(Regressing, _Ensemble):
     """The mean prediction of `n_estimators` copies of an `MLPRegressor`, which end in `estimators_`.
 
-    Each has its own seed, and so its own initial weights, validation split and row order.
+    estimator : MLPRegressor or None
+        The members' parameters; by default that class's own.
+    n_estimators : int
+        At most 10,000. They train as one stack.
+    random_state : int, a NumPy generator or None
+        Gives each member a seed, and so its own initial weights, validation split and row order.
+        With None, the estimator's `random_state` does.
     """
 
     _kind = "MLPEnsembleRegressor"

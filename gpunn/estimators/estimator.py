@@ -13,19 +13,52 @@ from sklearn.exceptions import NotFittedError
 
 from gpunn.data.arrays import on_host, row_chunks
 from gpunn.estimators.inputs import read_X
+from gpunn.formulas.activations import Activation
+from gpunn.formulas.losses import Loss
 from gpunn.inference.predictor import Predictor, place_rows
 from gpunn.layers.architecture import Array
-from gpunn.state import FORMAT_VERSION, check_version
+from gpunn.state import check_version
 from gpunn.storage import files
 from gpunn.storage.files import PathLike
 from gpunn.training import randomness
 
 Finish = Callable[[Predictor, Array, Any], Array]  # (predictor, logits (M, K, B), dtype) → rows
 
-_KEPT_ATTRIBUTES = ("n_features_in_", "feature_names_in_", "classes_", "_sparse_labels")
+_KEPT_ATTRIBUTES = ("n_features_in_", "feature_names_in_", "classes_", "_sparse_labels", "_has_new_head")
+
+
+# Format version 1 lacks these parameters, so they are stored only where they differ from this.
+_ADDED_DEFAULTS = {
+    "output_activation": None,
+    "embedding": 0,
+    "embedding_scale": 0.3,
+    "layer_norm": False,
+    "residual": False,
+    "frozen_layers": 0,
+    "weight_averaging": 0.0,
+    "missing_targets": "error",
+}
+_FORMULAS: dict[str, Any] = {"Activation": Activation, "Loss": Loss}
+
+
+def encode_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
+    stored = {
+        name: encode_parameter(value)
+        for name, value in parameters.items()
+        if name not in _ADDED_DEFAULTS or not np.array_equal(value, _ADDED_DEFAULTS[name])
+    }
+    return stored | {"format_version": 2} if stored.keys() & _ADDED_DEFAULTS else stored
+
+
+def decode_parameters(stored: dict[str, Any]) -> dict[str, Any]:
+    return {name: decode_parameter(value) for name, value in stored.items() if name != "format_version"}
 
 
 def encode_parameter(value: Any) -> Any:
+    if isinstance(value, Activation | Loss):
+        return {"Loss" if isinstance(value, Loss) else "Activation": value._encode(), "format_version": 2}
+    if type(value) in (list, tuple):
+        return type(value)(map(encode_parameter, value))
     if isinstance(value, np.random.RandomState | np.random.Generator):
         return {"RandomState": randomness.state_of(randomness.generator_for(value))}
     if isinstance(value, Mapping):
@@ -35,19 +68,29 @@ def encode_parameter(value: Any) -> Any:
 
 
 def decode_parameter(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(decode_parameter, value))
     if not isinstance(value, dict):
         return value
+    if kind := next((kind for kind in _FORMULAS if kind in value), None):
+        return _FORMULAS[kind]._decode(value[kind])
     return value["mapping"] if "mapping" in value else randomness.restored(value["RandomState"])
+
+
+def _own_class(cls: type) -> type:
+    """Ours, where `cls` is a user's subclass of it."""
+    return next(base for base in cls.__mro__ if "_kind" in vars(base))
 
 
 @cache
 def _parameter_names(cls: type) -> list[str]:
-    own = next(base for base in cls.__mro__ if "_kind" in vars(base))  # not a user's subclass
-    return [name for name in inspect.signature(own).parameters if name != "estimator"]
+    return [name for name in inspect.signature(_own_class(cls)).parameters if name != "estimator"]
 
 
 class Estimator(BaseEstimator):
     _kind: ClassVar[str]  # its name in a model file
+
+    _ignores_missing: Any = False  # whether `score` leaves out targets that are NaN
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -101,24 +144,26 @@ class Estimator(BaseEstimator):
     def _encode_own(self) -> dict[str, Any]:
         """Its kind, plain parameters, and what it knows of the data."""
         self._check_fitted()
-        parameters = {name: encode_parameter(value) for name, value in self._parameters().items()}
+        parameters = encode_parameters(self._parameters())
         attributes = {name: vars(self)[name] for name in _KEPT_ATTRIBUTES if name in vars(self)}
         return {"kind": self._kind, "parameters": parameters, "attributes": attributes}
 
     @classmethod
     def _decode_own(cls, encoded: dict[str, Any]) -> Self:
-        model = cls(**{name: decode_parameter(value) for name, value in encoded["parameters"].items()})
+        model = cls(**decode_parameters(encoded["parameters"]))
         model.__dict__.update(
             {name: value for name, value in encoded["attributes"].items() if name in _KEPT_ATTRIBUTES}
         )
         return model
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_format_version": FORMAT_VERSION}
+        own = {name: vars(self).get(name) for name in _parameter_names(type(self))}
+        return {**vars(self), "_format_version": files.version_needed(encode_parameters(own))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state["_format_version"], "This pickle")
-        for name, parameter in inspect.signature(type(self)).parameters.items():
-            if parameter.default is not parameter.empty:  # for a parameter that is newer than the pickle
-                self.__dict__[name] = parameter.default
+        for cls in (_own_class(type(self)), type(self)):
+            for name, parameter in inspect.signature(cls).parameters.items():
+                if parameter.default is not parameter.empty:  # for a parameter that is newer than the pickle
+                    self.__dict__[name] = parameter.default
         self.__dict__.update({name: value for name, value in state.items() if name != "_format_version"})

@@ -11,6 +11,9 @@ from sklearn.exceptions import ConvergenceWarning
 from gpunn.errors import warn
 from gpunn.estimators import labels
 from gpunn.estimators.estimator import Estimator
+from gpunn.estimators.inputs import read_X
+from gpunn.inference import inspection
+from gpunn.layers.architecture import Array
 from gpunn.model import FitOptions, Given, fit_model
 from gpunn.storage.files import PathLike
 from gpunn.training.fit import ModelFit
@@ -90,6 +93,15 @@ class MLPEstimator(Estimator):
         from gpunn.storage.to_torch import to_torch
 
         return to_torch(self._predictor()[0].states, as_estimator=True)
+
+    def input_gradients(self, X: Any) -> Array:
+        """The derivative of `predict`, or of `predict_proba`, by each feature.
+
+        (rows, features) for one output or for the second of two classes; else (rows, outputs, features).
+        """
+        (predictor, device), X = self._predictor(), read_X(self, X, reset=False)
+        gradients = inspection.input_gradients(predictor, predictor.device_for(device, X), X)
+        return gradients[:, 0] if gradients.shape[1] == 1 else gradients
 
 
 def warn_if_unconverged(fits: Sequence[ModelFit]) -> None:

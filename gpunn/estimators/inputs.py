@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,8 @@ from sklearn.utils.validation import validate_data
 from gpunn.data import reading
 from gpunn.data.arrays import is_sparse, on_host, to_host, untracked
 from gpunn.data.rows import Rows
+from gpunn.data.targets import known_or_zero
+from gpunn.engines.ops import Dataset
 from gpunn.errors import warn
 from gpunn.layers.architecture import Array
 
@@ -31,15 +32,38 @@ class Problem:
     outputs: int
     classes: Array = None
     sparse_labels: bool = False
-    warned: bool = False
+    # What is worked out or said once, and shared with the problems that are made from this one.
+    done: dict[Any, Any] = field(default_factory=dict)
 
     def sizes(self, hidden: tuple[int, ...]) -> tuple[int, ...]:
         return self.rows.data.X.shape[1], *hidden, self.outputs
 
-    @cached_property
     def standardising(self) -> Array:
         """Of X, over all the rows."""
-        return self.rows.moments(self.rows.data.X).standardising()
+        if self.rows not in self.done:
+            self.done[self.rows] = self.rows.moments(self.rows.data.X).standardising()
+        return self.done[self.rows]
+
+    def with_targets_repeated(self, outputs: int) -> Problem:
+        """For a list of quantiles. Models that have as many share one data set, so that X is stored once."""
+
+        def repeated(rows: Rows) -> Rows:
+            data, key = rows.data, (rows.data, outputs)
+            if key not in self.done:
+                self.done[key] = Dataset(data.X, data.targets.repeat(outputs, axis=1))
+            return replace(rows, data=self.done[key])
+
+        validation = self.validation and repeated(self.validation)
+        return replace(self, rows=repeated(self.rows), validation=validation, outputs=outputs)
+
+    @property
+    def warned(self) -> bool:
+        """Whether the data's scale has been looked at."""
+        return bool(self.done.get("warned"))
+
+    @warned.setter
+    def warned(self, value: bool) -> None:
+        self.done["warned"] = value
 
 
 def read_X(model: Any, X: Any, reset: bool, name: str = "X") -> Any:
@@ -145,4 +169,4 @@ def _typical_sizes(values: Any) -> Array:
     rows = max(16, min(1000, _SAMPLED_ELEMENTS // values.shape[1]))
     sample = values[:: max(1, len(values) // rows)].astype(np.float64)
     with np.errstate(over="ignore"):
-        return to_host(np.sqrt((sample * sample).mean(axis=0)))
+        return to_host(np.sqrt((known_or_zero(sample) ** 2).mean(axis=0)))

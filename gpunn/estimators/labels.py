@@ -70,7 +70,34 @@ def warn_of_many_classes(classes: int, rows: int) -> None:
         )
 
 
-def check_indicators(y: Array, name: str) -> Array:
+def missing(y: Array) -> Array:
+    """Where there is no label: None, NaN, NaT or pandas' NA."""
+    if y.dtype.kind not in "OT":
+        return y != y
+    cells = y.astype(object, copy=False).ravel()
+    # NA is no more equal to itself than NaN is, but refuses to say so as a bool.
+    is_label = [
+        cell is not None and isinstance(same := cell == cell, bool | np.bool_) and same for cell in cells
+    ]
+    return ~np.array(is_label, bool).reshape(y.shape)
+
+
+def filling_missing(y: Array, name: str) -> tuple[Array, Array]:
+    """A column of labels with another of them in each gap; and where the gaps were, or None."""
+    gaps = missing(y)
+    if gaps.all():
+        raise ValueError(f"Every label of {name} is missing. Give at least one row a label.")
+    if not gaps.any():
+        return y, None
+    y = y.copy()
+    y[gaps] = y[gaps.argmin()]
+    return y, gaps
+
+
+def check_indicators(y: Array, name: str, ignores_missing: bool = False) -> Array:
+    """As booleans; or with missing ones, as numbers with NaN."""
+    if ignores_missing and (gaps := missing(y)).any():
+        return np.where(gaps, np.float32("nan"), check_indicators(np.where(gaps, 0, y), name))
     if not np.isin(y, (0, 1)).all():
         raise ValueError(
             f"Unknown label type: {name} has {y.shape[1]} columns, and values other than 0 and 1. "
@@ -101,11 +128,11 @@ def encode(y: Array, classes: Array, name: str) -> Array:
 
 
 def rows_by_class(rows: Rows, classes: int) -> Array:
-    """How many rows have each class, or for multilabel targets each label."""
-    targets = rows.targets
-    return rows.total(
-        targets.sum(axis=0) if targets.shape[1:] > (1,) else np.bincount(targets.ravel(), None, classes)
-    )
+    """How many rows with any weight have each class, or for multilabel targets each label."""
+    targets = rows.targets if rows.weights is None else rows.targets[rows.weights > 0]
+    if targets.shape[1:] > (1,):
+        return rows.total((targets == 1).sum(axis=0))
+    return rows.total(np.bincount(targets.ravel(), minlength=classes))
 
 
 def is_multilabel(architecture: Architecture) -> bool:

@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils import check_consistent_length
 
 from gpunn.data.arrays import to_host
+from gpunn.data.reading import read_weights
 from gpunn.estimators import labels
+from gpunn.estimators.inputs import as_labels, read_y
 from gpunn.inference.predictor import Predictor
 from gpunn.layers.architecture import Array
+from gpunn.training.passes import middle_quantile
 
 
 def mean_output(predictor: Predictor, u: Array, dtype: Any) -> Array:
@@ -25,7 +29,9 @@ def _probabilities(predictor: Predictor, u: Array, dtype: Any) -> Array:
 
 
 class Classifying(ClassifierMixin):
-    _map: Callable[..., Array]  # the `Estimator`'s
+    _map: Callable[..., Array]  # these are the `Estimator`'s
+    _predictor: Callable[[], tuple[Predictor, str]]
+    _ignores_missing: Any
     classes_: Array
     _sparse_labels = False  # y was a sparse indicator matrix, so predictions are too
 
@@ -65,6 +71,8 @@ class Classifying(ClassifierMixin):
         from sklearn.metrics import accuracy_score
 
         truth, guess = to_host(y), to_host(self.predict(X))
+        if self._ignores_missing and not sparse.issparse(truth) and not sparse.issparse(guess):
+            truth, guess, sample_weight = _known_labels(as_labels(truth), guess, sample_weight)
         if guess.dtype.kind == "O" and not isinstance(
             guess[0], str
         ):  # the only objects that its metrics take
@@ -75,20 +83,52 @@ class Classifying(ClassifierMixin):
         return float(accuracy_score(truth, guess, sample_weight=to_host(sample_weight)))
 
 
+def _known_labels(truth: Array, guess: Array, weights: Any) -> tuple[Array, Array, Array]:
+    """Rows with no label are left out, and a missing one of several labels counts as right."""
+    check_consistent_length(truth, guess)
+    truth = truth.reshape(guess.shape)
+    gaps = labels.missing(truth)
+    kept = ~gaps.reshape(len(gaps), -1).all(axis=1)
+    truth = np.where(gaps, guess, truth).astype(np.int64) if guess.ndim == 2 else truth
+    return truth[kept], guess[kept], _kept_weights(weights, kept)
+
+
+def _kept_weights(weights: Any, kept: Array) -> Array:
+    return None if weights is None else read_weights(weights, len(kept), np.dtype(np.float64))[kept]
+
+
 def as_targets(y: Array) -> Array:
     """(K, B) as rows, with one output as a plain column."""
     return y[0] if len(y) == 1 else y.T
 
 
 class Regressing(RegressorMixin):
-    _map: Callable[..., Array]  # the `Estimator`'s
+    _map: Callable[..., Array]  # these are the `Estimator`'s
+    _predictor: Callable[[], tuple[Predictor, str]]
+    _ignores_missing: Any
 
     def predict(self, X: Any) -> Array:
         """The targets: (rows,) for one output, else (rows, outputs)."""
         return self._map(X, lambda *chunk: as_targets(mean_output(*chunk)))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R² on X and y."""
+        """R² on X and y. With a list of quantiles, that of the one nearest to the median."""
         from sklearn.metrics import r2_score
 
-        return float(r2_score(to_host(y), to_host(self.predict(X)), sample_weight=to_host(sample_weight)))
+        truth, guess = to_host(y), to_host(self.predict(X))
+        if guess.ndim == 2 and isinstance(
+            quantiles := self._predictor()[0].architecture.loss_parameter, tuple
+        ):
+            guess = guess[:, middle_quantile(quantiles)]
+        if not self._ignores_missing:
+            return float(r2_score(truth, guess, sample_weight=to_host(sample_weight)))
+        guess = guess.reshape(len(guess), -1)
+        truth = read_y(self, truth, len(guess), "y", numeric=True).reshape(guess.shape)
+        scores = [
+            r2_score(t[known], g[known], sample_weight=_kept_weights(sample_weight, known))
+            for t, g, known in zip(truth.T, guess.T, ~np.isnan(truth.T))
+            if known.any()
+        ]
+        if not scores:
+            raise ValueError("Every target of y is missing, so there is nothing to score.")
+        return float(np.mean(scores))

@@ -176,7 +176,8 @@ class MLPSearchCV(GridSearchCV):
             own = last._settings()
             key = (
                 own.hidden,
-                own.activations,
+                own.design.activations,
+                own.design.layer_options,
                 own.placement,
                 own.hyperparameters.batch_size,
                 last.solver,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpunn import checks
-from gpunn.formulas.activations import activation_names
+from gpunn.design import Design
 from gpunn.optimizers import SGD, Adam
 from gpunn.training.hyperparameters import SCHEDULES, Hyperparameters
 from gpunn.training.placement import Placement
@@ -19,8 +19,7 @@ _AUTO_BATCH = 200
 @dataclass(frozen=True)
 class Settings:
     hidden: tuple[int, ...]
-    activations: tuple[str, ...]
-    dropout: tuple[float, ...]
+    design: Design
     placement: Placement
     hyperparameters: Hyperparameters
     standardize: bool
@@ -39,15 +38,15 @@ def read_settings(model: Any) -> Settings:
     early_stopping = checks.flag("early_stopping", model.early_stopping) and not lbfgs
     settings = Settings(
         hidden,
-        activation_names(model.activation, len(hidden)),
-        checks.dropout_rates(model.dropout, len(hidden)),
+        Design.read(model._parameters(), len(hidden)),
         Placement.of(model),
         _hyperparameters(model, early_stopping),
         checks.flag("standardize", model.standardize),
         early_stopping,
     )
     if lbfgs:
-        unused = {"dropout": any(settings.dropout), "weight_decay": model.weight_decay}
+        unused = {"dropout": any(settings.design.dropout), "weight_decay": model.weight_decay}
+        unused |= {"weight_averaging": model.weight_averaging}
         unused |= {"max_grad_norm": model.max_grad_norm, "learning_rate": model.learning_rate == "cosine"}
         if name := next((name for name, given in unused.items() if given), None):
             raise ValueError(f"{name}={getattr(model, name)!r} needs solver='adam' or 'sgd', not 'lbfgs'.")

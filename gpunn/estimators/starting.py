@@ -15,6 +15,7 @@ from gpunn.data import reading
 from gpunn.data.arrays import is_sparse
 from gpunn.data.rows import Rows
 from gpunn.data.summary import Summary
+from gpunn.data.targets import without_weight
 from gpunn.engines.device import weight_type
 from gpunn.engines.ops import Dataset
 from gpunn.errors import warn
@@ -63,8 +64,9 @@ def read_problem(model: BaseMLP, given: Given, continues_fit: bool, classes: Arr
                 "Give both the same columns."
             )
     named = given.training[0] if hasattr(given.training[0], "columns") else X
-    sparse_labels, warned = is_sparse(given.training[1]), bool(given.ranks.rank)
-    return Problem(rows, validation, model, named, outputs, classes, sparse_labels, warned)
+    problem = Problem(rows, validation, model, named, outputs, classes, is_sparse(given.training[1]))
+    problem.warned = bool(given.ranks.rank)
+    return problem
 
 
 def _read_arrays(
@@ -73,8 +75,9 @@ def _read_arrays(
     """X; y as one column of labels, or else as (rows, outputs); and the weights or None."""
     X, dtype = read_X(model, arrays[0], reset, f"X{suffix}"), weight_type(model.precision)
     reading.check_finite(f"X{suffix}", X, dtype)
-    y = model._read_y(arrays[1], X.shape[0], f"y{suffix}")
-    return X, y, reading.read_weights(arrays[2], X.shape[0], dtype, f"sample_weight{suffix}")
+    y, empty = model._read_y(arrays[1], X.shape[0], f"y{suffix}")
+    weights = reading.read_weights(arrays[2], X.shape[0], dtype, f"sample_weight{suffix}")
+    return X, y, without_weight(weights, empty)
 
 
 def _summary(model: BaseMLP, y: Array, kind_of_fit: tuple[bool, ...]) -> Summary:
@@ -105,7 +108,8 @@ def begin_fit(model: BaseMLP, problem: Problem, is_partial: bool = False) -> Mod
     settings, continues_fit = model._settings(), model._continues_fit(is_partial)
     if problem.reader is not model:
         validate_data(model, problem.named_X, reset=not continues_fit, skip_check_array=True)
-    rows, validation = model._adopt_targets(problem, continues_fit)
+    problem = model._adopt_targets(problem, continues_fit)
+    rows, validation = problem.rows, problem.validation
     earlier = model._network()._state if continues_fit else None
     generator = generator_of(model)
     state = _starting_state(model, problem.sizes(settings.hidden), settings, generator, earlier)
@@ -122,8 +126,11 @@ def begin_fit(model: BaseMLP, problem: Problem, is_partial: bool = False) -> Mod
     fit = ModelFit(
         state, settings.placement, rows, validation, model, earlier and earlier.parameters, is_partial
     )
+    has_new_head = vars(model).pop("_has_new_head", False)
     if earlier is None:
         _scale(model, fit, problem, settings)
+    elif has_new_head and earlier.input_scaling is not None:
+        state.target_scaling = model._target_scaling(fit.rows) if settings.standardize else None
     elif settings.standardize and earlier.input_scaling is None:
         warn(
             "standardize=True has no effect here: this fit goes on from weights that have no scaling_. "
@@ -139,18 +146,24 @@ def begin_fit(model: BaseMLP, problem: Problem, is_partial: bool = False) -> Mod
 def _starting_state(
     model: BaseMLP, sizes: tuple[int, ...], settings: Settings, generator: Any, earlier: State | None
 ) -> State:
-    architecture = model._architecture(sizes, settings)
+    architecture, design = model._architecture(sizes, settings), settings.design
     if earlier is None:
-        checks.network_size("hidden_layer_sizes", architecture.sizes)
-        dtype = weight_type(model.precision)
-        parameters = randomness.initial_parameters(architecture, model.activation, generator, dtype)
-        return State(architecture, parameters, settings.dropout)
+        checks.network_size("hidden_layer_sizes", architecture)
+        return design.new_state(architecture, generator, weight_type(model.precision))
     if earlier.architecture.sizes != sizes:
         raise ValueError(
             f"The fitted layers have {earlier.architecture.sizes} units, but hidden_layer_sizes and "
             f"the data now ask for {sizes}. Keep them as they were, or fit with warm_start=False."
         )
-    return replace(earlier.copy(), architecture=architecture, dropout=settings.dropout)
+    for name in ("embedding", "layer_norm"):  # these have parameters of their own
+        if (before := getattr(earlier.architecture, name)) != getattr(architecture, name):
+            raise ValueError(
+                f"The fitted model has {name}={before}, so it cannot go on with {getattr(model, name)}. "
+                "Set it back, or fit with warm_start=False."
+            )
+    state = replace(earlier.copy(), architecture=architecture)
+    state.dropout, state.weight_averaging = design.dropout, design.weight_averaging
+    return state
 
 
 def _split(model: BaseMLP, rows: Rows, generator: Any) -> tuple[Array, Array]:
@@ -183,9 +196,8 @@ def _scale(model: BaseMLP, fit: ModelFit, problem: Problem, settings: Settings) 
     if not settings.standardize:
         warn_of_bad_scale(problem, getattr(model, "feature_names_in_", None), not is_classifier(model))
         return
-    state.input_scaling = (
-        problem.standardising if rows is problem.rows else rows.moments(rows.data.X).standardising()
-    )
+    is_whole = rows is problem.rows
+    state.input_scaling = problem.standardising() if is_whole else rows.moments(rows.data.X).standardising()
     state.target_scaling = model._target_scaling(rows)
     count = rows.total(len(rows) if rows.weights is None else np.count_nonzero(rows.weights))
     if count < _FEWEST_ROWS_TO_SCALE_BY and (fit.is_partial or model.warm_start):

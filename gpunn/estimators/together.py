@@ -32,8 +32,8 @@ def check_ours(name: str, model: object) -> None:
 
 
 def read_for(models: Sequence[BaseMLP], training: tuple[Any, Any, Any]) -> Problem:
-    """Read the data once, as the model with the narrowest range of numbers would."""
-    reader = min(models, key=lambda model: model.precision == "float64")
+    """Read the data once, as the strictest of these models would."""
+    reader = min(models, key=lambda model: (model._ignores_missing, model.precision == "float64"))
     return read_problem(reader, Given(training), reader._continues_fit())
 
 

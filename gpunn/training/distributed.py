@@ -34,9 +34,14 @@ class DistributedLoop(Loop):
         self._check_alike()
         for fit in self.fits:  # every rank starts from rank 0's model, whatever its own seed drew
             state, run = fit.state, fit.run
-            start = state.parameters, state.moments, state.steps, state.progress, run.dropout_seed
-            start = self._ranks.gather(None if self._ranks.rank else start)[0]
-            state.parameters[...], state.moments, state.steps, state.progress, run.dropout_seed = start
+            own = replace(state, run=None), run.dropout_seed
+            first, run.dropout_seed = self._ranks.gather(None if self._ranks.rank else own)[0]
+            state.parameters[...], state.moments, state.averaging = (
+                first.parameters,
+                first.moments,
+                first.averaging,
+            )
+            state.steps, state.progress = first.steps, first.progress
         with forgetting_nccl_on_failure(self._ranks):
             super().run()
 
@@ -44,7 +49,8 @@ class DistributedLoop(Loop):
         fits = self.fits
         agreed = {
             "Whether there is a checkpoint": self.hooks.checkpoint is not None,
-            "The network": {(f.state.architecture, f.state.dropout, f.placement.precision) for f in fits},
+            "The network": {(f.state.architecture, f.state.dropout, f.state.weight_averaging) for f in fits},
+            "The precision": {fit.placement.precision for fit in fits},
             "The settings": {replace(fit.hyperparameters, verbose=False) for fit in fits},
         }
         self._ranks.sum(Summary(0, agreed))

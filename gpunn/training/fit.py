@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +51,7 @@ class ModelFit:
     model: Any = None  # the estimator that will show the result
     earlier_parameters: Array = None  # the buffer of the model that this goes on from
     is_partial: bool = False  # one epoch of partial_fit
+    monitor: Callable[[Array], float] | None = None  # the validation score, from logits (rows, outputs)
     engine: str = ""  # that ran it
     error: DivergenceError | None = None
     lines: list[str] = field(default_factory=list)  # of a verbose fit, not yet printed
@@ -66,9 +67,20 @@ class ModelFit:
         self.rows = self.given.subset(self.run.rows)
         split = self.run.validation_rows
         self.validation = self.given_validation if split is None else self.given.subset(split)
-        check_some_weight("sample_weight", self.rows.total_weight)
+        self._check_rows("sample_weight", self.rows)
         if self.validation:
-            check_some_weight("the validation rows' weight", self.validation.total_weight)
+            self._check_rows("the validation rows' weight", self.validation)
+
+    def _check_rows(self, weights_name: str, rows: Rows) -> None:
+        architecture = self.state.architecture
+        if architecture.ignores_missing:
+            weights_name += ", which a row with only missing targets loses,"
+        check_some_weight(weights_name, rows.total_weight)
+        if architecture.embedding and is_sparse(rows.data.X):
+            raise ValueError(
+                f"embedding={architecture.embedding} gives every feature waves, even where it is 0, so X "
+                "cannot stay sparse. Pass X.toarray(), or use embedding=0."
+            )
 
     def stack_key(self) -> Hashable:
         """Fits with equal keys can train as one stack."""
@@ -100,10 +112,10 @@ class ModelFit:
         """Those of the model's state after a callback, which may have assigned to them."""
         state = self.state
         if shown.architecture != state.architecture:
-            raise ValueError("A callback changed the layers' sizes, which are fixed for the whole run.")
+            raise ValueError("A callback changed the layers, which are fixed for the whole run.")
         if shown.input_scaling is not state.input_scaling or shown.target_scaling is not state.target_scaling:
             raise ValueError("A callback assigned to scaling_, which is fixed for the whole run.")
-        state.parameters[...] = shown.parameters
+        state.parameters[...], state.weight_averaging = shown.parameters, shown.weight_averaging
 
     def diverge(self) -> None:
         hyper, state = self.hyperparameters, self.state

@@ -10,6 +10,7 @@ from gpunn import checks
 from gpunn.optimizers import OPTIMIZERS, Optimizer
 
 SCHEDULES = ("constant", "invscaling", "adaptive", "cosine")
+_NOT_IN_VERSION_1 = ("warmup_steps", "anneals_in_time")
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,12 @@ class Hyperparameters:
     max_time: float = math.inf
     verbose: bool = False
     lbfgs_evaluations: int = 0  # if any, L-BFGS takes the optimizer's place, and an epoch is its iteration
+    warmup_steps: int = 0  # over which the rate rises linearly
+    anneals_in_time: bool = False  # a cosine schedule also ends by `max_time`
 
     def encode(self) -> dict[str, Any]:
-        return vars(self) | {"optimizer": {"name": self.optimizer._name, **vars(self.optimizer)}}
+        stored = {name: value for name, value in vars(self).items() if value or name not in _NOT_IN_VERSION_1}
+        return stored | {"optimizer": {"name": self.optimizer._name, **vars(self.optimizer)}}
 
     @classmethod
     def decode(cls, encoded: dict[str, Any]) -> Hyperparameters:

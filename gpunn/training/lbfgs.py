@@ -28,7 +28,7 @@ def minimise(fit: ModelFit, device: Device, between: Callable[[], object]) -> No
     stack = stack_of([replace(state, target_scaling=target_scaling(fit))], device, precision)
     full = FullGradient(stack, device, fit.rows)
     penalties = hyper.penalty * state.architecture.layout.is_weight()
-    state.optimizer, state.moments = None, None
+    state.optimizer = state.moments = state.averaging = None
 
     def objective(parameters: Array) -> tuple[float, Array]:
         loss, gradient = full(parameters)

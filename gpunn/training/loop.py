@@ -94,17 +94,15 @@ class Loop:
 
     def _call_back(self, fits: Sequence[ModelFit]) -> bool:
         """Returns whether the callback changed what the device holds."""
-        before = [(fit.state.parameters.copy(), fit.hyperparameters, fit.state.dropout) for fit in fits]
+        before = [(fit.state.parameters.copy(), _settings(fit)) for fit in fits]
         if self._any(bool(self.hooks.callback and self.hooks.callback())):
             for fit in fits:
                 fit.run.ended = "callback"
-        return self._any(
-            any(
-                (fit.state.parameters != parameters).any()
-                or (fit.hyperparameters, fit.state.dropout) != (hyperparameters, dropout)
-                for fit, (parameters, hyperparameters, dropout) in zip(fits, before)
-            )
+        edits = (
+            (fit.state.parameters != parameters).any() or _settings(fit) != settings
+            for fit, (parameters, settings) in zip(fits, before)
         )
+        return self._any(any(edits))
 
     def _has_diverged(self) -> bool:
         return not self.hooks.independent and any(fit.error for fit in self.fits)
@@ -154,3 +152,7 @@ class Loop:
 
     def _save(self, checkpoint: Checkpoint, is_last: bool) -> None:
         checkpoint.save(is_last)
+
+
+def _settings(fit: ModelFit) -> Hashable:
+    return fit.hyperparameters, fit.state.dropout, fit.state.weight_averaging

@@ -14,13 +14,13 @@ from gpunn.engines.device import Device
 from gpunn.engines.ops import Epoch, Plan, Stack, Total
 from gpunn.engines.recorder import Step
 from gpunn.layers import steps
-from gpunn.layers.architecture import Array
+from gpunn.layers.architecture import Architecture, Array
 from gpunn.training.stacking import Batches, Store
 
 
 def rows_at_once(stack: Stack, device: Device, sparse: bool) -> int:
     """On a CPU as many as stay in cache, yet enough for efficient products; on a GPU, what fills it."""
-    sizes = stack.architecture.sizes
+    sizes = stack.layout.sizes
     per_row = stack.models * (sum(sizes[1:]) + (0 if sparse and device.kind == "cpu" else sizes[0]))
     if device.kind == "cpu":
         return max(1, min(max(512, min(4096, (1 << 17) // per_row)), (1 << 21) // per_row))
@@ -54,22 +54,35 @@ class Validation(_Pass):
 
     def __init__(self, stack: Stack, device: Device, shares: Sequence[Rows], store: Store) -> None:
         self._classifies = stack.architecture.objective.classifies
-        outputs = stack.architecture.sizes[-1]
-        variance = np.ones((stack.models, outputs))
+        self._perfect, scale = np.ones(stack.models), np.ones((stack.models, stack.architecture.sizes[-1]))
         if not self._classifies:
-            known = {rows: rows.moments(rows.data.targets) for rows in dict.fromkeys(shares)}
-            variance = np.array([known[rows].variance for rows in shares])
+            known = {rows: _r2_terms(rows, stack.architecture) for rows in dict.fromkeys(shares)}
+            self._perfect, scale = map(np.array, zip(*(known[rows] for rows in shares)))
             if stack.target_scaling is not None:
-                variance *= stack.target_scaling[:, 1] ** 2
-        # An output that is constant scores 0, as in scikit-learn.
-        self._perfect = (variance > 0).mean(axis=1)
-        scale = np.divide(1, outputs * variance, out=np.zeros_like(variance), where=variance > 0)
+                scale /= stack.target_scaling[:, 1] ** 2
         super().__init__(replace(stack, score_scale=scale), device, shares, store)
 
     def __call__(self) -> tuple[Array, Array]:
         means = self._run() / self._weight[:, None]
         score = means[:, Total.SCORE]
         return means[:, Total.LOSS], score if self._classifies else self._perfect - score
+
+
+def _r2_terms(rows: Rows, architecture: Architecture) -> tuple[float, Array]:
+    """The R² of a perfect model, and what each output's mean squared error takes away from it."""
+    moments = rows.moments(rows.data.targets)
+    scored = moments.weight > 0  # an output may be missing from every row
+    if isinstance(architecture.loss_parameter, tuple):
+        scored = np.arange(len(scored)) == middle_quantile(architecture.loss_parameter)
+    variance = scored * moments.variance * (moments.weight / rows.total_weight)
+    # An output that is constant scores 0, as in scikit-learn.
+    scale = np.divide(1, scored.sum() * variance, out=np.zeros_like(variance), where=variance > 0)
+    return np.count_nonzero(variance) / scored.sum(), scale
+
+
+def middle_quantile(quantiles: tuple[float, ...]) -> int:
+    """The output that stands for a list of quantiles in the score: that nearest to the median."""
+    return int(np.argmin(np.abs(np.subtract(quantiles, 0.5))))
 
 
 class FullGradient(_Pass):

@@ -26,11 +26,10 @@ def plan_epoch(fits: Sequence[ModelFit], stack: Stack, order: Order, weights: Ar
     plan[..., Plan.RATE] = [fit.state.progress.rate for fit in fits]
     if cosine := [model for model, fit in enumerate(fits) if fit.hyperparameters.schedule == "cosine"]:
         steps = np.maximum(np.count_nonzero(rows[:, cosine], axis=0), 1)
-        epochs, last = np.array(
-            [(fits[m].state.progress.epochs, fits[m].hyperparameters.epochs) for m in cosine]
-        ).T
-        plan[:, cosine, Plan.RATE] *= (1 + np.cos(np.pi * (epochs + step / steps) / last)) / 2
+        position = np.array([_position(fits[m], step[:, 0] / own) for m, own in zip(cosine, steps)]).T
+        plan[:, cosine, Plan.RATE] *= (1 + np.cos(np.pi * position)) / 2
     count = np.maximum(taken.cumsum(axis=0) + [fit.state.steps for fit in fits], 1)
+    plan[..., Plan.RATE] *= np.minimum(1, count / [fit.hyperparameters.warmup_steps or 1 for fit in fits])
     plan[..., Plan.STEP_SIZE] = plan[..., Plan.RATE] * fits[0].hyperparameters.optimizer._correction(
         stack.settings, count
     )
@@ -40,3 +39,13 @@ def plan_epoch(fits: Sequence[ModelFit], stack: Stack, order: Order, weights: Ar
     if stack.dropout.any():
         plan[..., Plan.KEY] = dropout.step_keys(np.array([fit.run.dropout_seed for fit in fits]), count)
     return plan, rows * taken
+
+
+def _position(fit: ModelFit, share: Array) -> Array:
+    """How far along its cosine schedule a fit is, from 0 to 1, at these shares of the coming epoch."""
+    hyper, progress = fit.hyperparameters, fit.state.progress
+    position = (progress.epochs + share) / hyper.epochs
+    if hyper.anneals_in_time and progress.history.seconds:
+        seconds = fit.run.seconds + share * progress.history.seconds[-1]
+        return np.maximum(position, np.minimum(1, seconds / hyper.max_time))
+    return position

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -54,37 +55,49 @@ def target_scaling(fit: ModelFit) -> Array:
 
 def training_stack(fits: Sequence[ModelFit], device: Device) -> Stack:
     states = [fit.state for fit in fits]
+    if any(state.weight_averaging or state.averaging is not None for state in states):
+        states = [_with_average_as_moment(state) for state in states]
     stack = stack_of(states, device, device.precision(fits[0].placement.precision))
     sizes = stack.architecture.sizes
     stack.optimizer = states[0].optimizer
     moments = states[0].moments[:, None] if len(fits) == 1 else np.stack([s.moments for s in states], 1)
+    if not any(state.weight_averaging for state in states):
+        moments = moments[: fits[0].hyperparameters.optimizer._moments]
     stack.moments = device.put(stack.architecture.layout.convert(moments, stack.layout))
     stack.dropout = np.array([state.dropout for state in states], float)
     stack.target_scaling = _scalings([target_scaling(fit) for fit in fits], sizes[-1])
     stack.settings = np.zeros((len(fits), len(Setting)))
     for settings, fit in zip(stack.settings, fits):
         hyper, optimizer = fit.hyperparameters, fit.hyperparameters.optimizer
-        own = {Setting.PENALTY: hyper.penalty, Setting.MAX_NORM: hyper.max_norm}
-        for column, value in {
-            **own,
-            Setting.WEIGHT_DECAY: optimizer.weight_decay,
-            **optimizer._settings(),
-        }.items():
+        settings[Setting.PENALTY], settings[Setting.MAX_NORM] = hyper.penalty, hyper.max_norm
+        settings[Setting.WEIGHT_DECAY] = optimizer.weight_decay
+        settings[Setting.AVERAGING] = fit.state.weight_averaging
+        for column, value in optimizer._settings().items():
             settings[column] = value
     return stack
 
 
+def _with_average_as_moment(state: State) -> State:
+    raw, average = state.raw_and_average()
+    return replace(state, parameters=raw, moments=np.vstack([state.moments, average]))
+
+
+def shown_parameters(stack: Stack) -> Array:
+    """Those that are validated and kept. A model that does not average has its own weights in that moment."""
+    return stack.moments[-1] if stack.averages else stack.parameters
+
+
 def without_training(stack: Stack) -> Stack:
-    """The same parameters, with no dropout and products in the weights' own precision."""
-    return replace(
-        stack, precision=stack.dtype.name, optimizer=None, moments=None, dropout=None, all_reduce=None
-    )
+    """With no dropout, and products in the weights' own precision."""
+    unused: dict[str, Any] = {"optimizer": None, "moments": None, "dropout": None, "all_reduce": None}
+    return replace(stack, parameters=shown_parameters(stack), precision=stack.dtype.name, **unused)
 
 
 def model_bytes(fit: ModelFit) -> int:
     """About what one model adds to a stack: parameters, moments, gradient and copies, layers, row order."""
     architecture, batch = fit.state.architecture, min(fit.hyperparameters.batch_size, len(fit.rows))
-    values = 6 * architecture.n_parameters + batch * (architecture.sizes[0] + 5 * sum(architecture.sizes[1:]))
+    inputs = architecture.sizes[0] * (1 + 5 * architecture.embedding)
+    values = 6 * architecture.n_parameters + batch * (inputs + 5 * sum(architecture.sizes[1:]))
     return int(values * fit.state.parameters.itemsize + 20 * len(fit.rows))
 
 

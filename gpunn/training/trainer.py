@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,12 +13,20 @@ from gpunn.data.arrays import to_host
 from gpunn.engines.choice import build_engine
 from gpunn.engines.device import Device
 from gpunn.engines.ops import Epoch, Setting, Stack, Total, Walk
+from gpunn.inference.predictor import Predictor
 from gpunn.layers.architecture import Array
 from gpunn.training.fit import ModelFit
 from gpunn.training.passes import Validation
 from gpunn.training.plan import plan_epoch
 from gpunn.training.randomness import Shuffler
-from gpunn.training.stacking import Batches, Store, model_bytes, training_stack, without_training
+from gpunn.training.stacking import (
+    Batches,
+    Store,
+    model_bytes,
+    shown_parameters,
+    training_stack,
+    without_training,
+)
 
 
 class Trainer:
@@ -142,15 +151,24 @@ class Trainer:
             held_out = (
                 (scale * float(validation[0][model]), float(validation[1][model])) if validation else None
             )
+            if fit.monitor and held_out:
+                held_out = held_out[0], fit.monitor(self._validation_logits(model))
             if fit.end_epoch(
                 (scale * losses[model] + penalty) / rows[model], held_out, int(rows[model]), seconds
             ):
                 best.append(model)
         if best:
-            parameters = self._stack.parameters
+            parameters = shown_parameters(self._stack)
             self._best = self._device.xp.zeros_like(parameters) if self._best is None else self._best
             chosen = slice(None) if len(best) == len(self.fits) else best
             self._best[chosen], self._has_new_best[chosen] = parameters[chosen], True
+
+    def _validation_logits(self, model: int) -> Array:
+        fit, stack = self.fits[model], self._stack
+        parameters = stack.layout.convert(to_host(shown_parameters(stack)[model]), stack.architecture.layout)
+        predictor = Predictor([replace(fit.state, parameters=parameters)])
+        assert fit.validation is not None
+        return to_host(predictor.map(fit.placement.device, fit.validation.X, lambda u: u[0].T))
 
     def wait(self) -> None:
         self._engine.wait()
@@ -163,7 +181,15 @@ class Trainer:
         )
         best = stack.layout.convert(to_host(self._best), plain) if self._has_new_best.any() else None
         for model, fit in enumerate(self.fits):
-            fit.state.parameters[...], fit.state.moments[...] = parameters[model], moments[:, model]
+            state = fit.state
+            state.parameters[...], state.moments[...] = (
+                parameters[model],
+                moments[: len(state.moments), model],
+            )
+            state.averaging = None
+            if state.weight_averaging:
+                state.averaging = np.stack([parameters[model], moments[-1, model]])
+                state.parameters[...] = moments[-1, model]
             fit.engine = self.engine_name
             if best is not None and self._has_new_best[model]:
                 fit.run.best_parameters = best[model].copy()
