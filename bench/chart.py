@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from bench.report import Cell, number
 from bench.rows import ROWS
 
-COLOURS = {"gpunn": "#d95f02", "baseline": "#f0b98d", "limit": "#d0d0d0"}
+COLOURS = {"gpunn": "#d95f02", "baseline": "#f0b98d", "products": "#d0d0d0", "limit": "#d0d0d0"}
 
 
 def draw(cells: list[Cell], title: str, path: Path) -> None:

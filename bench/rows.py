@@ -33,7 +33,13 @@ _PAIR = ("gpunn-auto", "sklearn")
 ROWS = {
     row.name: row
     for row in (
-        Row("train", "rows/s", tuple(WORKLOADS), (*_ENGINES, *_CPU_PEERS, "limit"), (*_GPU, "limit")),
+        Row(
+            "train",
+            "rows/s",
+            tuple(WORKLOADS),
+            (*_ENGINES, *_CPU_PEERS, "products", "limit"),
+            (*_GPU, "products"),
+        ),
         Row("predict-one", "µs", ("tabular",), _PLAIN, _PLAIN_GPU),
         Row("predict-bulk", "rows/s", ("tabular",), _PLAIN, _PLAIN_GPU),
         Row(
@@ -98,7 +104,7 @@ GOALS = {
         Goal("train", "modern", "gpunn-compiled", "jax"),
         *_training("gpunn-eager", "sklearn", tiny=8.0, tabular=3.2, mnist=2.2, wide=1.35),
         *_training("gpunn-compiled", "sklearn", many=20.0),
-        *_reported("gpunn-compiled", "sklearn", "torch-compile", "limit"),
+        *_reported("gpunn-compiled", "sklearn", "torch-compile", "products", "limit"),
         Goal("online", "online", "gpunn-auto", "sklearn", 5.0),
         Goal("online", "online", "gpunn-auto", "torch-eager", 2.0),
         *_OWN_ROWS,
@@ -115,7 +121,7 @@ GOALS = {
     "cuda": [
         *_training(BEST_GPUNN, BEST_PEER, tiny=5.0, tabular=2.0, mnist=1.5, many=5.0, many_1024=5.0),
         *_training(BEST_GPUNN, BEST_PEER, wide=1.0, wide_tf32=1.0, wide_bfloat16=1.0),
-        *_training(BEST_GPUNN, "limit", wide=0.8, wide_tf32=0.8, wide_bfloat16=0.8),
+        *_training(BEST_GPUNN, "products", wide=0.8, wide_tf32=0.8, wide_bfloat16=0.8),
         Goal("train", "modern", BEST_GPUNN, BEST_PEER),
         Goal("online", "online", "gpunn-auto", "torch-eager"),
         *_OWN_ROWS,

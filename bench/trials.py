@@ -85,11 +85,16 @@ def _sample(value: float, contender: Contender, y: Array, *notes: str) -> Sample
 
 
 def train(job: Job) -> Trial:
-    if job.contender == "limit":
-        from bench.limit import rates
+    if job.contender == "products":
+        from bench import products
 
         yield None
-        yield from (Sample(rate, None) for rate in rates(job.shape(), job.device, job.rehearse))
+        yield from (Sample(rate, None) for rate in products.rates(job.shape(), job.device, job.rehearse))
+    if job.contender == "limit":
+        from bench import limit
+
+        yield None
+        yield from (Sample(rate, None) for rate in limit.rates(job.shape(), job.rehearse))
     contender, y = _enter(job, job.shape())
     yield None
     contender.fit(1)

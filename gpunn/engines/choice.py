@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +44,22 @@ def refusal(name: str, device: Device, task: Task) -> str | None:
     return ENGINES[name].refusal(task)
 
 
+_watchers: ContextVar[tuple[Callable[[str, Task], object], ...]] = ContextVar("watchers", default=())
+
+
+@contextlib.contextmanager
+def watching(watcher: Callable[[str, Task], object]) -> Iterator[None]:
+    """Within this, `watcher` is told of each engine that a fit asks for, and for which task."""
+    token = _watchers.set((*_watchers.get(), watcher))
+    try:
+        yield
+    finally:
+        _watchers.reset(token)
+
+
 def build_engine(wanted: str, device: Device, task: Task) -> tuple[str, Engine]:
+    for watcher in _watchers.get():
+        watcher(wanted, task)
     if wanted != "auto":
         if reason := refusal(wanted, device, task):
             raise ValueError(f"engine={wanted!r} cannot run this model: {reason}. Use engine='auto'.")

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pytest
 
-from bench import compare, machine, report
+from bench import compare, limit, machine, report
 from bench.contenders import decide
-from bench.limit import products, step_seconds
+from bench.products import products, step_seconds
 from bench.report import Cell
 from bench.rounds import measure
 from bench.trials import Job
@@ -88,12 +88,12 @@ def test_blas_overrides_are_unset_for_children_only(monkeypatch: pytest.MonkeyPa
     assert os.environ["OPENBLAS_CORETYPE"] == "Haswell"
 
 
-def test_the_limit_counts_every_product_but_the_inputs_delta() -> None:
+def test_every_product_is_counted_but_the_inputs_delta() -> None:
     multiply_adds = sum(count * m * k * n for (m, k, n), count in products(WORKLOADS["tiny"]).items())
     assert multiply_adds == 32 * (2 * 8 * 32 + 3 * 32 * 32 + 3 * 32 * 1)
 
 
-def test_the_limit_does_not_charge_for_blas_s_slowness_on_thin_products() -> None:
+def test_thin_products_are_counted_at_the_best_rate() -> None:
     counts = Counter({(64, 64, 64): 2, (64, 1, 64): 1, (64, 16, 64): 1})
     seconds = {(64, 64, 64): 64.0, (64, 16, 64): 20.0}
     assert step_seconds(counts, seconds) == 2 * 64 + 1 + 20
@@ -118,3 +118,10 @@ def test_each_engine_is_compared_with_its_baseline() -> None:
     cells = [cell("gpunn-compiled", 6.0), cell("baseline-compiled", 4.0), cell("baseline-eager", 1.0)]
     assert "1.50x baseline-compiled" in report.table(cells, "cpu")
     assert "x baseline-eager" not in report.table(cells, "cpu")
+
+
+@pytest.mark.parametrize("lanes", limit.LANES)
+def test_the_limit_s_loop_does_the_multiply_adds_that_it_counts(lanes: int) -> None:
+    memory = np.full(lanes, 2, np.float32)
+    limit.Loop(lanes)._loop(10, memory.ctypes.data)
+    assert memory.tolist() == [2 + 10 * 2 * 2] * lanes
