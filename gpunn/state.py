@@ -1,6 +1,6 @@
 """The host state of a network: between calls it is the truth, and every stored form is made from it.
 
-It holds only plain arrays and JSON values. docs/saving.md describes each field.
+It holds only plain arrays and JSON values. docs/file-format.md describes each field.
 """
 
 from __future__ import annotations

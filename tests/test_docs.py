@@ -1,19 +1,40 @@
 import doctest
+import importlib.util
 import re
+import shlex
 
 import pytest
 
 import gpunn
+from tests.command.houses import houses
 from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S) for page in PAGES}
+_COMMAND = re.compile(r"^gpunn ((?:fit|predict) .*)", re.M)
 
 
-@pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
+def examples(page):
+    """A page's Python blocks, and the `gpunn fit` and `gpunn predict` of its shell blocks, as one program."""
+    parts = []
+    for language, block in re.findall(r"```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.S):
+        if language == "python":
+            parts.append(block)
+        else:
+            for line in _COMMAND.findall(block.replace("\\\n", " ")):
+                parts.append(f"__import__('gpunn.command').command.main({shlex.split(line, comments=True)})")
+    return "\n".join(parts)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
-    code = "\n".join([*EXAMPLES[page], "print('ran')"])
-    assert run_python(code, cwd=tmp_path, MPLBACKEND="Agg").endswith("ran\n")
+    code = examples(page)
+    for name in set(re.findall(r"^(?:import|from) (torch|skl2onnx|shap)\b", code, re.M)):
+        if not importlib.util.find_spec(name):
+            pytest.skip(f"{name} is not installed")
+    # The files that the manual supposes its reader to have.
+    houses(300).to_csv(tmp_path / "train.csv", index=False)
+    houses(20, seed=1).drop(columns="price").to_csv(tmp_path / "new.csv", index=False)
+    assert run_python(f"{code}\nprint('ran')", cwd=tmp_path, MPLBACKEND="Agg").endswith("ran\n")
 
 
 def test_the_docstrings_examples_run():
@@ -22,12 +43,26 @@ def test_the_docstrings_examples_run():
     assert not result.failed
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_paths_lead_somewhere(page):
-    text = page.read_text("utf-8")
+    text = prose(page)
     links = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
     paths = [ROOT / path for path in re.findall(r"`((?:gpunn|kernels|tests|bench)/[\w/]+\.\w+)`", text)]
     assert [path for path in links + paths if not path.exists()] == []
+    sections = re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", text)
+    assert [
+        (link, name) for link, name in sections if name not in anchors(page.parent / (link or page.name))
+    ] == []
 
 
 def test_the_reference_names_everything_public_and_the_readme_every_page():

@@ -1,4 +1,4 @@
-"""Model files: one safetensors file whose metadata holds the model as JSON. docs/saving.md has the format."""
+"""Model files: one safetensors file whose metadata holds the model as JSON, as in docs/file-format.md."""
 
 from __future__ import annotations
 

@@ -19,6 +19,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from gpunn import MLPClassifier, MLPRegressor, MLPSearchCV
 from gpunn.training.trainer import Trainer
+from tests.storage.models import bent, log_cosh
 from tests.support import assert_close, problem
 
 X, SIGNAL = problem(83, 4, 3, "huber")
@@ -248,3 +249,15 @@ def test_metadata_that_nothing_requested_is_refused_before_any_training(stacks):
     with pytest.raises(ValueError, match="cannot pass on 'X_val'"):
         search.fit(X, Y, X_val=X)
     assert stacks == []
+
+
+@pytest.mark.parametrize("n_jobs", [None, 2])
+def test_candidates_stack_only_where_their_layers_agree(n_jobs, stacks):
+    same_layers = {"embedding": [2], "embedding_scale": [0.1, 1], "weight_averaging": [0.0, 0.9]}
+    others = {"layer_norm": True, "residual": True, "frozen_layers": 1, "activation": bent, "loss": log_cosh}
+    grid = [same_layers, *({name: [value]} for name, value in others.items())]
+    model = MLPRegressor(**BASE | {"hidden_layer_sizes": (4, 4), "engine": "eager"})
+    with joblib.parallel_config("threading"):
+        ours = MLPSearchCV(model, grid, cv=4, n_jobs=n_jobs).fit(X, Y)
+    assert sorted(stacks) == ([1, *[2] * 10, 8, 8] if n_jobs else [1, *[4] * 5, 16])
+    assert_same_search(ours, GridSearchCV(model, grid, cv=4).fit(X, Y))
