@@ -1,142 +1,189 @@
-"""Test scores and fit times of the table estimators, beside scikit-learn's MLP and gradient boosting."""
+"""Test errors and CPU times of the table estimators, beside CatBoost, LightGBM and scikit-learn's MLP."""
 
 import argparse
+import json
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn import datasets, ensemble, neural_network
-from sklearn.compose import make_column_transformer
+from scipy.stats import gmean
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.impute import SimpleImputer
-from sklearn.model_selection import train_test_split
+from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from threadpoolctl import threadpool_limits
 
 import gpunn
-from bench import machine
+from bench.accuracy_tables import LONG, READERS, SUITE, Split
 
-Split = list[Any]  # X_train, X_test, y_train, y_test
-
-
-def split(frame: pd.DataFrame, target: str, stratify: bool = False) -> Split:
-    X, y = frame.drop(columns=target), frame[target].to_numpy()
-    return list(train_test_split(X, y, test_size=0.2, random_state=0, stratify=y if stratify else None))
+Result = dict[str, float]  # error, score, seconds, and for gpunn's regressor the coverage of its intervals
+Fitted = tuple[Any, Callable[[pd.DataFrame], Any]]  # a model, and what readies a frame for it
 
 
-def adult(folder: Path) -> Split:
-    files = (folder / f"adult-{part}.csv" for part in ("train", "test"))
-    frames = [pd.read_csv(file, header=None, skipinitialspace=True, comment="|") for file in files]
-    targets = [frame.pop(14).str.startswith(">50K").to_numpy(int) for frame in frames]
-    return [*frames, *targets]
+def _for_trees(training: pd.DataFrame) -> Callable[[pd.DataFrame], pd.DataFrame]:
+    """Text as categories, and a date as its time, weekday, day of the year and hour."""
+    texts = training.select_dtypes(exclude=["number", "bool"]).fillna("").astype(str)
+    dates = [name for name in texts if texts[name].str.match(r"\d{4}-\d\d-\d\d").all()]
+    labels = {name: pd.CategoricalDtype(sorted({"", *texts[name]})) for name in texts if name not in dates}
+
+    def ready(frame: pd.DataFrame) -> pd.DataFrame:
+        columns = []
+        for name, column in frame.items():
+            if name in dates:
+                when = pd.to_datetime(column, utc=True).dt
+                seconds = when.as_unit("s").astype("int64")
+                columns += [seconds, when.day_of_week, when.day_of_year, when.hour]
+            elif name in labels:
+                columns.append(column.where(column.isin(labels[name].categories), "").astype(labels[name]))
+            else:
+                columns.append(column)
+        return pd.DataFrame({f"x{number}": column for number, column in enumerate(columns)})
+
+    return ready
 
 
-def letter(folder: Path) -> Split:
-    frame = pd.read_csv(folder / "letter-recognition.data")
-    return split(frame, frame.columns[0], stratify=True)
+def _catboost(split: Split, seed: int, device: str) -> Fitted:
+    import catboost
+
+    ready = _for_trees(split.X)
+    X = ready(split.X)
+    model = getattr(catboost, f"CatBoost{split.task}")(
+        random_seed=seed, thread_count=1, verbose=False, allow_writing_files=False
+    )
+    return model.fit(X, split.y, cat_features=list(X.select_dtypes("category"))), ready
 
 
-def bike_hour(folder: Path) -> Split:
-    frame = pd.read_csv(folder / "bike-hour.csv")
-    return split(frame.drop(columns=["instant", "dteday", "casual", "registered"]), "cnt")
+def _lightgbm(split: Split, seed: int, device: str) -> Fitted:
+    import lightgbm
+
+    ready = _for_trees(split.X)
+    model = getattr(lightgbm, f"LGBM{split.task}")(random_state=seed, n_jobs=1, verbose=-1)
+    return model.fit(ready(split.X), split.y), ready
 
 
-def wine_white(folder: Path) -> Split:
-    """Repeated rows would leak across the split."""
-    return split(pd.read_csv(folder / "winequality-white.csv", sep=";").drop_duplicates(), "quality")
+def _scikit_learn(split: Split, seed: int, device: str) -> Fitted:
+    """On imputed, standardised and one-hot columns, and a standardised target."""
+    ready = _for_trees(split.X.astype(dict.fromkeys(split.codes, str)))
+
+    def with_codes(frame: pd.DataFrame) -> pd.DataFrame:
+        return ready(frame.astype(dict.fromkeys(split.codes, str)))
+
+    X = with_codes(split.X)
+    is_label = (X.dtypes == "category").to_numpy()
+    columns = make_column_transformer(
+        (make_pipeline(SimpleImputer(strategy="median"), StandardScaler()), ~is_label),
+        (OneHotEncoder(handle_unknown="ignore", sparse_output=False, max_categories=100), is_label),
+    )
+    model = MLPClassifier(random_state=seed)
+    if split.task == "Regressor":
+        model = TransformedTargetRegressor(MLPRegressor(random_state=seed), transformer=StandardScaler())
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return make_pipeline(columns, model).fit(X, split.y), with_codes
 
 
-# Each table's measure and reader.
-TABLES: dict[str, tuple[str, Callable[[Path], Split]]] = {
-    "housing": ("R²", lambda folder: split(pd.read_csv(folder / "housing.csv"), "median_house_value")),
-    "adult": ("accuracy", adult),
-    "letter": ("accuracy", letter),
-    "bike-hour": ("R²", bike_hour),
-    "wine-white": ("R²", wine_white),
-    "penguins": ("accuracy", lambda folder: split(pd.read_csv(folder / "penguins.csv"), "species", True)),
-    "diabetes": ("R²", lambda _: split(datasets.load_diabetes(as_frame=True).frame, "target")),
-    "breast-cancer": (
-        "accuracy",
-        lambda _: split(datasets.load_breast_cancer(as_frame=True).frame, "target", True),
-    ),
-    "digits": ("accuracy", lambda _: split(datasets.load_digits(as_frame=True).frame, "target", True)),
-}
-# Numbers that are codes. The peers are told so; gpunn is not.
-CODES = {"bike-hour": ["season", "mnth", "hr", "weekday", "weathersit"]}
+def _gpunn(effort: str, split: Split, seed: int, device: str) -> Fitted:
+    model = getattr(gpunn, f"Tabular{split.task}")(effort=effort, random_state=seed, device=device)
+    return model.fit(split.X, split.y), lambda frame: frame
 
 
-def contenders(X: pd.DataFrame, codes: list[str], task: str, seed: int, device: str) -> dict[str, Any]:
-    """`task` is "Classifier" or "Regressor". The peers get imputed, standardised and one-hot columns."""
-    is_label = np.array([name in codes or not pd.api.types.is_numeric_dtype(X[name]) for name in X])
-
-    def prepared(peer: Any) -> Any:
-        columns = make_column_transformer(
-            (make_pipeline(SimpleImputer(strategy="median"), StandardScaler()), ~is_label),
-            (OneHotEncoder(handle_unknown="ignore", sparse_output=False), is_label),
-        )
-        return make_pipeline(columns, peer(random_state=seed))
-
-    return {
-        "scikit-learn's MLP": prepared(getattr(neural_network, f"MLP{task}")),
-        "HistGradientBoosting": prepared(getattr(ensemble, f"HistGradientBoosting{task}")),
-        "gpunn": getattr(gpunn, f"Tabular{task}")(random_state=seed, device=device),
-    }
+PEERS = {"catboost": _catboost, "lightgbm": _lightgbm, "scikit-learn": _scikit_learn}
+CONTENDERS = PEERS | {effort: partial(_gpunn, effort) for effort in ("fast", "balanced", "best")}
 
 
-def compare(name: str, folder: Path, seeds: int, device: str) -> dict[str, tuple[float, float]]:
-    """Each contender's mean test score and mean seconds to fit."""
-    measure, read = TABLES[name]
-    X, X_test, y, y_test = read(folder)
-    task = "Regressor" if measure == "R²" else "Classifier"
-    results: dict[str, list[tuple[float, float]]] = {}
-    for seed in range(seeds):
-        for contender, model in contenders(X, CODES.get(name, []), task, seed, device).items():
-            start = time.perf_counter()
-            model.fit(X, y)
-            seconds = time.perf_counter() - start
-            results.setdefault(contender, []).append((model.score(X_test, y_test), seconds))
-    return {contender: tuple(np.mean(runs, axis=0)) for contender, runs in results.items()}
+def measure(contender: str, split: Split, seed: int, device: str) -> Result:
+    """The seconds are those of the fit with its encoding: CPU time on one thread, or wall time on a GPU."""
+    clock = time.process_time if device == "cpu" else time.perf_counter
+    with threadpool_limits(1):
+        started = clock()
+        model, ready = CONTENDERS[contender](split, seed, device)
+        result = {"seconds": clock() - started}
+        X_test = ready(split.X_test)
+        result |= {"error": split.error(model, X_test), "score": float(model.score(X_test, split.y_test))}
+        if hasattr(model, "predict_interval"):
+            low, high = model.predict_interval(X_test, 0.9).T
+            result["coverage"] = float(np.mean((low <= split.y_test) & (split.y_test <= high)))
+    return result
 
 
-def line(name: str, results: dict[str, tuple[float, float]]) -> str:
-    """The best score is in bold, whoever has it."""
-    best = max(round(score, 3) for score, _ in results.values())
-    cells = [
-        ("**{:.3f}** in {:.1f} s" if round(score, 3) == best else "{:.3f} in {:.1f} s").format(score, seconds)
-        for score, seconds in results.values()
-    ]
-    return f"| {name}, {TABLES[name][0]} | {' | '.join(cells)} |"
+def _mean_over_seeds(contender: str, split: Split, seeds: int, device: str) -> Result:
+    runs = [measure(contender, split, seed, device) for seed in range(seeds)]
+    return {key: float(np.mean([run[key] for run in runs])) for key in runs[0]}
 
 
-def main(arguments: list[str] | None = None) -> None:
+def _row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def _cell(result: Result, measure: str) -> str:
+    covers = f", covers {result['coverage']:.1%}" if "coverage" in result else ""
+    return f"{result[measure]:.4g} in {result['seconds']:.2f} s{covers}"
+
+
+def ratios(results: list[dict[str, Result]]) -> list[str]:
+    """A table of each contender against the first, from each table's results."""
+    first, *others = results[0]
+    heads = "Error, geometric mean", "Median", "Tables won", "Time, geometric mean", "Time in all"
+    lines = [_row(f"As a ratio to {first}", *heads), _row(*["---"] * 6)]
+    for contender in others:
+        pairs = [(table[contender], table[first]) for table in results]
+        errors = np.array([own["error"] / other["error"] for own, other in pairs])
+        own_times, other_times = np.array([(own["seconds"], other["seconds"]) for own, other in pairs]).T
+        cells = f"{gmean(errors):.3f}", f"{np.median(errors):.3f}", f"{(errors < 1).sum()} of {len(errors)}"
+        times = f"{gmean(own_times / other_times):.2f}", f"{own_times.sum() / other_times.sum():.2f}"
+        lines.append(_row(contender, *cells, *times))
+    return lines
+
+
+def _options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.accuracy", description=__doc__)
-    parser.add_argument("folder", type=Path, help="that holds the files which docs/tables.md lists")
-    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
-    parser.add_argument("--seeds", type=int, default=1, help="to average over; the split stays the same")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    add = parser.add_argument
+    add("folder", type=Path, help="that holds the files which docs/tables.md lists")
+    add("--tables", nargs="+", choices=[*READERS, "suite", "long"], default=["suite"])
+    add("--contenders", nargs="+", choices=CONTENDERS, default=["catboost", "lightgbm", "fast", "balanced"])
+    add("--show", choices=["error", "score"], default="error", help="the score is accuracy or R²")
+    add("--seeds", type=int, default=1, help="to average over; the split stays the same")
+    add("--peers", type=Path, help="a JSON file that keeps the peers' results, so that each is run once")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="gpunn's; the peers stay on the CPU")
     options = parser.parse_args(arguments)
     if options.seeds < 1:
         parser.error(f"--seeds is {options.seeds}. Use at least 1")
+    sets = {"suite": SUITE, "long": LONG}
+    names = [name for given in options.tables for name in sets.get(given, [given])]
     try:
-        for name in options.tables:
-            TABLES[name][1](options.folder)
+        options.splits = {name: READERS[name](options.folder) for name in names}
     except FileNotFoundError as error:
         parser.error(f"{error.filename} is missing. Add it, or name other --tables")
-    host = machine.describe(options.device)
-    machine.refuse_simulated(host)
-    print(machine.summary(host).rpartition("\n")[0], end="\n\n")  # its last line is about MNIST
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        # Compiling is done once for an installation, so it is not timed. A small fit would not compile.
-        gpunn.TabularRegressor(device=options.device).fit(*datasets.make_friedman1(5000, random_state=0))
-        for number, name in enumerate(options.tables):
-            results = compare(name, options.folder, options.seeds, options.device)
-            if not number:
-                print(f"| Table | {' | '.join(results)} |\n|{' --- |' * (1 + len(results))}")
-            print(line(name, results), flush=True)
+    return options
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = _options(arguments)
+    if options.device == "cuda":
+        from bench import machine
+
+        machine.refuse_simulated(machine.describe(options.device))
+    kept = json.loads(options.peers.read_text("utf-8")) if options.peers and options.peers.exists() else {}
+    print(_row("Table", *options.contenders), _row(*["---"] * (1 + len(options.contenders))), sep="\n")
+    results: list[dict[str, Result]] = []
+    for name, split in options.splits.items():
+        results.append({})
+        for contender in options.contenders:
+            key = f"{name}, {contender}, {options.seeds} seed(s)"
+            result = kept.get(key) or _mean_over_seeds(contender, split, options.seeds, options.device)
+            results[-1][contender] = result
+            if options.peers and contender in PEERS:
+                kept[key] = result
+                options.peers.write_text(json.dumps(kept, indent=1), "utf-8")
+        print(_row(name, *(_cell(result, options.show) for result in results[-1].values())), flush=True)
+    if len(options.contenders) > 1:
+        print("", *ratios(results), sep="\n")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ try:
 except ImportError as error:
     raise ImportError("gpunn.plot needs Matplotlib. Install it with: pip install 'gpunn[plot]'") from error
 
-__all__ = ["history", "network", "weights"]
+__all__ = ["history", "importances", "network", "weights"]
 
 _POSITIVE, _NEGATIVE = "#b2182b", "#2166ac"  # the ends of the colour map of `weights`
 _MOST_UNITS = 32
@@ -41,13 +41,22 @@ def _networks(model: Any) -> list[Network]:
             f"model is a {type(model).__name__}. Give a gpunn Network or a fitted gpunn estimator."
         )
     model._check_fitted()
-    model = getattr(model, "_ensemble", model)
     return [member.network_ for member in getattr(model, "estimators_", [model])]
 
 
+def _histories(model: Any) -> list[History]:
+    if isinstance(model, History):
+        return [model]
+    if hasattr(model, "explain"):  # a table model
+        return [state.progress.history for state in model._fitted().mixture.states]
+    return [network.history_ for network in _networks(model)]
+
+
 def _theta(model: Any) -> list[Array]:
-    if hasattr(model, "_ensemble") or hasattr(model, "estimators_"):
-        way_out = "Give one of its estimators_" if hasattr(model, "estimators_") else "Only history draws it"
+    if hasattr(model, "explain") or hasattr(model, "estimators_"):
+        way_out = (
+            "Give one of its estimators_" if hasattr(model, "estimators_") else "Use history or importances"
+        )
         raise ValueError(f"A {type(model).__name__} is several networks. {way_out}.")
     return _networks(model)[0].theta
 
@@ -57,7 +66,7 @@ def history(model: Any, ax: Axes | None = None) -> Axes:
 
     An ensemble gets a pair of curves for each member.
     """
-    histories = [model] if isinstance(model, History) else [net.history_ for net in _networks(model)]
+    histories = _histories(model)
     if not histories[0].loss:
         raise ValueError("The model has no epochs to draw. Fit it first, with solver='adam' or 'sgd'.")
     ax, losses = _axes(ax), []
@@ -72,6 +81,22 @@ def history(model: Any, ax: Axes | None = None) -> Axes:
     ax.set(xlabel="epoch", ylabel="loss")
     ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
     ax.legend()
+    return ax
+
+
+def importances(model: Any, ax: Axes | None = None, *, max_columns: int = 20) -> Axes:
+    """A table model's `feature_importances_` as bars: the `max_columns` largest, from the top down."""
+    if not hasattr(model, "explain"):
+        raise TypeError(f"model is a {type(model).__name__}. Give a TabularClassifier or TabularRegressor.")
+    fitted = model._fitted()
+    if fitted.importances is None:
+        raise ValueError("The model has no feature_importances_, which a finished fit gives. Fit it again.")
+    order = np.argsort(-fitted.importances, kind="stable")[: checks.whole_number("max_columns", max_columns)]
+    ax, heights = _axes(ax, (6.4, 1 + 0.3 * len(order))), -np.arange(len(order))
+    ax.barh(heights, fitted.importances[order], color=_NEGATIVE)
+    ax.set_yticks(heights, [str(fitted.encoder.name(column)) for column in order], parse_math=False)
+    ax.xaxis.set_major_formatter(ticker.PercentFormatter(1))
+    ax.set_xlabel("share of the predictions")
     return ax
 
 

@@ -2,276 +2,316 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from itertools import pairwise
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from gpunn import checks
 from gpunn.data import reading
-from gpunn.data.arrays import on_host, to_device_of, to_host
+from gpunn.data.arrays import is_sparse, on_host, to_host
+from gpunn.data.rows import Rows
+from gpunn.engines.ops import Dataset
 from gpunn.estimators import labels
-from gpunn.estimators.ensemble import MLPEnsembleClassifier, MLPEnsembleRegressor
-from gpunn.estimators.estimator import Estimator, Finish
 from gpunn.estimators.inputs import read_y
 from gpunn.estimators.predicting import Classifying, Regressing
-from gpunn.inference.predictor import Predictor
+from gpunn.estimators.tabular_base import BaseTabular
+from gpunn.formulas.losses import Loss, loss_parameter
 from gpunn.layers.architecture import Array
-from gpunn.model import unchanged_on_failure
-from gpunn.storage.files import PathLike
-from gpunn.tables.encoder import Encoder
-from gpunn.tables.features import EncoderTrainingData
-from gpunn.tables.reading import Table
-from gpunn.training import randomness
-from gpunn.training.placement import settle_here
+from gpunn.tables import holdout, outcome
+from gpunn.tables.learning import Data
+from gpunn.tables.model import TableModel
+from gpunn.tables.outcome import Outcome
+from gpunn.tables.table import Table
+from gpunn.tables.text_targets import read_quantities
 
-_FLOAT64 = np.dtype(np.float64)
-_CHUNK_INPUTS = 1 << 20  # encoded at a time for prediction
-_MOST_TAUGHT_CLASSES = 32
-_HIDDEN = (256, 128, 128)
-_SHORT_TABLE = 5000  # rows
-_WORK = 1.5e11  # epochs × rows × weights, for one member
+_LOSSES = ("squared_error", "absolute_error", "huber", "poisson", "quantile")
 
 
-def _bins(rows: int, columns: int) -> int:
-    """Fewer for a table that is short, which would overfit, or so large that its inputs would fill memory."""
-    return min(56, rows // 100, 512 // columns, (1 << 28) // (rows * columns))
+class TabularClassifier(Classifying, BaseTabular):
+    """Classes from a raw table, with blanks, text and dates, by a mixture of MLPs that needs no tuning.
 
+    n_estimators : int or None
+        The networks to train. None leaves that to `effort`.
+    effort : "fast", "balanced" or "best"
+        How many networks, how large, and for how long. "best" is meant for a GPU.
+    class_weight : dict, "balanced" or None
+        Each class's weight in the loss. "balanced" gives all classes the same total.
+    monitor : a scikit-learn scorer's name, a function, or None
+        What picks each network's epoch and weight on held-out rows; None is the loss. A function is a scorer
+        of (estimator, X, y), or a metric of (y, probabilities), which gets labels if it refuses those.
+    max_time : float or None
+        Seconds for the whole fit. The schedule is shortened to end within them.
+    random_state : int, a NumPy generator or None
+    device : "auto", "cpu", "cuda" or "cuda:N"
 
-def _recipe(rows: int, inputs: int) -> dict[str, Any]:
-    """The members' parameters, which depend on the table's size alone."""
-    short, weights = rows < _SHORT_TABLE, sum(a * b for a, b in pairwise((inputs, *_HIDDEN)))
-    epochs = max(15, min(40 if short else 100, round(_WORK / (rows * weights))))
-    return {
-        "hidden_layer_sizes": _HIDDEN,
-        "learning_rate": "cosine",
-        "learning_rate_init": 3e-3 if short else 8e-3,
-        "beta_2": 0.95,
-        "alpha": 0.0,
-        "weight_decay": 0.4,
-        "dropout": 0.2 if short else 0.1,
-        "batch_size": min(256, rows, max(16, rows // 16)),
-        "max_iter": epochs,
-        # The best epoch is kept, but most gains come late in a cosine schedule, so it is seldom cut short.
-        "n_iter_no_change": epochs // 2 + 10,
-        "tol": 0.0,
-        "monitor": "loss" if short else "score",  # a few rows' accuracy is too coarse
-    }
+    After `fit`, `validation_score_` and `constant_score_` are the `validation_metric_` on held-out rows, of
+    the model and of a constant, and `feature_importances_` is each column's part in the predictions.
+    docs/tables.md has examples.
+    """
 
-
-class _Tabular(Estimator):
-    _ensemble_class: ClassVar[Any]
-    _ensemble: Any
-    _encoder: Encoder
+    _kind = "TabularClassifier"
 
     def __init__(
         self,
-        n_estimators: int = 4,
+        n_estimators: int | None = None,
         *,
+        effort: str = "balanced",
+        class_weight: Mapping[Any, float] | str | None = None,
+        monitor: Any = None,
         max_time: float | None = None,
         random_state: Any = None,
         device: str = "auto",
     ) -> None:
         self.n_estimators = n_estimators
+        self.effort = effort
+        self.class_weight = class_weight
+        self.monitor = monitor
+        self.max_time = max_time
+        self.random_state = random_state
+        self.device = device
+
+    def _read_y(self, y: Any, rows: int, name: str) -> Array:
+        y = read_y(self, y if isinstance(y, list | tuple) else to_host(y), rows, name, numeric=False)
+        if y.ndim == 2:
+            return labels.check_indicators(y, name)
+        labels.distinct(y, name)
+        return y
+
+    def _outcome(self, y: Array, weights: Array, rows: Array) -> Outcome:
+        if y.ndim == 2:
+            return Outcome("binary_cross_entropy", y.shape[1], classes=np.arange(y.shape[1]))
+        classes = labels.distinct(y)
+        labels.warn_of_many_classes(len(classes), len(y))
+        if len(classes) > 2:
+            return Outcome("cross_entropy", len(classes), classes=classes)
+        return Outcome("binary_cross_entropy", 1, classes=classes)
+
+    def _targets(self, outcome: Outcome, y: Array, name: str) -> tuple[Array, Array]:
+        if y.ndim == 2:
+            return y, y
+        targets = labels.encode(y, outcome.classes, name)
+        return outcome.class_numbers(targets), targets
+
+    def _weigh_classes(self, outcome: Outcome, data: Data, training: Data) -> Data:
+        if self.class_weight is None:
+            return data
+        if not isinstance(self.class_weight, Mapping) and str(self.class_weight) != "balanced":
+            raise ValueError(
+                f"class_weight={self.class_weight!r} is unknown. Use a dict, 'balanced' or None."
+            )
+        rows = Rows(Dataset(training.targets, training.targets), training.weights)
+        weights = labels.class_weights(self.class_weight, outcome.classes, rows)[data.y]
+        weights = weights if data.weights is None else weights * data.weights
+        reading.check_some_weight("class_weight", weights.sum())
+        return data._replace(weights=weights / weights.mean())
+
+    def predict(self, X: Any) -> Array:
+        """Each row's class; for multilabel targets, a 0 or 1 for each label."""
+        model = self._fitted()
+        is_multilabel = labels.is_multilabel(model.mixture.architecture)
+
+        def decide(inputs: Array) -> Array:
+            outputs = model.mixture.outputs(inputs, self.device)
+            return labels.decide(outputs.T, 0.5, model.classes, is_multilabel)
+
+        return model.map(X, type(self).__name__, decide)
+
+    def predict_proba(self, X: Any) -> Array:
+        """The probability of each of `classes_`, (rows, classes)."""
+        model = self._fitted()
+        return model.map(X, type(self).__name__, lambda x: model.mixture.outputs(x, self.device, True))
+
+    def predict_log_proba(self, X: Any) -> Array:
+        """The logarithm of `predict_proba`, taken from the logits, so always finite."""
+        model = self._fitted()
+        return model.map(X, type(self).__name__, lambda x: model.mixture.log_probabilities(x, self.device))
+
+    @property
+    def baseline_(self) -> Array:
+        """Each class's probability for the mean of the training rows, from which `explain` measures."""
+        model = self._fitted()
+        return model.mixture.outputs(model.mean_inputs[None], self.device, True)[0]
+
+    def explain(self, X: Any, target: Any = None) -> Array:
+        """Each column's share of a class's probability, (rows, columns of `fit`).
+
+        A row's shares add up to that probability less the class's `baseline_`.
+
+        X : a table, as for `predict`
+        target : one of `classes_`, or None for each row's most likely class
+        """
+        model = self._fitted()
+        classes = model.classes.tolist()
+        if target is not None and (np.ndim(target) or not (model.classes == target).any()):
+            raise ValueError(f"target={target!r} is not a class. Use None or one of {classes[:20]}.")
+
+        def shares(inputs: Array) -> Array:
+            if target is None:
+                chosen = model.mixture.outputs(inputs, self.device, True).argmax(axis=1)
+            else:
+                chosen = np.full(len(inputs), (model.classes == target).argmax())
+            if model.mixture.architecture.sizes[-1] > 1:
+                return model.shares(inputs, chosen, self.device)
+            # Of two classes, the one output is the second's probability, and what that gains the first loses.
+            return model.shares(inputs, np.zeros_like(chosen), self.device) * (2 * chosen[:, None] - 1)
+
+        return model.map(X, type(self).__name__, shares)
+
+
+class TabularRegressor(Regressing, BaseTabular):
+    """Quantities from a raw table, with blanks, text and dates, by a mixture of MLPs that needs no tuning.
+
+    n_estimators : int or None
+        The networks to train. None leaves that to `effort`.
+    effort : "fast", "balanced" or "best"
+        How many networks, how large, and for how long. "best" is meant for a GPU.
+    loss : "squared_error", "absolute_error", "huber", "poisson", "quantile" or a gpunn.Loss
+        A `Loss` gets the targets in their own units, and the model predicts its u.
+    quantile : float
+        The quantile that loss="quantile" estimates.
+    huber_delta : float
+        The error past which loss="huber" is linear, in standard deviations of the target.
+    monitor : a scikit-learn scorer's name, a function, or None
+        What picks each network's epoch and weight on held-out rows; None is the loss. A function is a scorer
+        of (estimator, X, y), or a metric of (y, predictions).
+    max_time : float or None
+        Seconds for the whole fit. The schedule is shortened to end within them.
+    random_state : int, a NumPy generator or None
+    device : "auto", "cpu", "cuda" or "cuda:N"
+
+    y may be text such as "$5", and where it has several columns they may have blanks. After `fit`,
+    `validation_score_` and `constant_score_` are the `validation_metric_` on held-out rows, of the model and
+    of a constant, and `feature_importances_` is each column's part in the predictions.
+    docs/tables.md has examples.
+    """
+
+    _kind = "TabularRegressor"
+    _ignores_missing = True
+
+    def __init__(
+        self,
+        n_estimators: int | None = None,
+        *,
+        effort: str = "balanced",
+        loss: str | Loss = "squared_error",
+        quantile: float = 0.5,
+        huber_delta: float = 1.0,
+        monitor: Any = None,
+        max_time: float | None = None,
+        random_state: Any = None,
+        device: str = "auto",
+    ) -> None:
+        self.n_estimators = n_estimators
+        self.effort = effort
+        self.loss = loss
+        self.quantile = quantile
+        self.huber_delta = huber_delta
+        self.monitor = monitor
         self.max_time = max_time
         self.random_state = random_state
         self.device = device
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse, tags.input_tags.allow_nan, tags.input_tags.string = False, True, True
-        return tags
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_ensemble")
-
-    def _read_targets(self, y: Any, rows: int) -> Array:
-        raise NotImplementedError
-
-    def _prepare_targets(self, y: Array, weights: Array) -> tuple[Array, Array, bool]:
-        """The members' y; y as centred columns, for the encoder; and whether it can spare validation rows."""
-        raise NotImplementedError
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train on a pandas or Polars frame, or a 2-D array. If that fails, the estimator stays as it was."""
-        with unchanged_on_failure(self):
-            count = checks.whole_number("n_estimators", self.n_estimators)
-            member = self._ensemble_class._member(max_time=self.max_time, device=self.device)
-            member._settings()
-            table, generator = Table(X), randomness.generator_for(self.random_state)
-            y = self._read_targets(to_host(y), table.rows)
-            kept, weights = _weighed_rows(sample_weight, table.rows)
-            y, targets, can_spare = self._prepare_targets(y[kept], weights)
-            rows = len(y)
-            lesson = EncoderTrainingData(
-                targets, weights, generator.permutation(rows), _bins(rows, table.width)
-            )
-            encoder, inputs = Encoder.fit(table, kept, lesson)
-            member.set_params(early_stopping=can_spare and rows >= 100, **_recipe(*inputs.shape))
-            ensemble = self._ensemble_class(member, count, random_state=int(generator.randint(2**31 - 1)))
-            try:
-                ensemble.fit(inputs, y, None if sample_weight is None else weights)
-            finally:  # Ctrl-C keeps what has been learned
-                if ensemble.__sklearn_is_fitted__():
-                    self._hold(encoder, ensemble)
-        return self
-
-    def _hold(self, encoder: Encoder, ensemble: Any) -> None:
-        self._encoder, self._ensemble = encoder, ensemble
-        self.n_features_in_, self.n_iter_, self.engine_ = encoder.width, ensemble.n_iter_, ensemble.engine_
-        self.__dict__.pop("feature_names_in_", None)
-        if encoder.names and all(isinstance(name, str) for name in encoder.names):
-            self.feature_names_in_ = np.array(encoder.names, object)
-        if hasattr(ensemble, "classes_"):
-            self.classes_ = ensemble.classes_
-
-    def _predictor(self) -> tuple[Predictor, str]:
-        """In float64, where rounding does not make a row's prediction depend on the rows beside it."""
-        self._check_fitted()
-        states = [member.network_._state for member in self._ensemble.estimators_]
-        return Predictor([replace(s, parameters=s.parameters.astype(_FLOAT64)) for s in states]), self.device
-
-    def _map(self, X: Any, finish: Finish, layer: int = 0) -> Array:
-        (predictor, device), table = self._predictor(), Table(X)
-        positions = self._encoder.find(table, type(self).__name__)
-        step, parts = max(1, _CHUNK_INPUTS // predictor.architecture.sizes[0]), []
-        for start in range(0, table.rows, step):
-            inputs = self._encoder.inputs(table, positions, slice(start, start + step))
-            parts.append(
-                predictor.map(device, inputs, lambda u: finish(predictor, u, _FLOAT64), layer, start)
-            )
-        result = np.concatenate(parts)
-        return result if on_host(X) or result.dtype.kind not in "biuf" else to_device_of(result, X)
-
-    def to_onnx(self, path: PathLike) -> None:
-        """Refused: the exported graph takes numbers, not a table."""
-        raise ValueError(f"to_onnx cannot express how a {self._kind} reads text and dates. Use save.")
-
-    def to_sklearn(self) -> Any:
-        """Refused: no scikit-learn MLP reads a table, or is a mean of several."""
-        raise ValueError(
-            f"scikit-learn's MLP cannot express a {self._kind}. Use it as it is, in a Pipeline or a search."
-        )
-
-    def _encode(self, optimizer: bool) -> dict[str, Any]:
-        """No fit goes on from these weights, so the optimizer is never stored."""
-        return self._encode_own() | {
-            "table": self._encoder.encode(),
-            "ensemble": self._ensemble._encode(False),
-        }
-
-    @classmethod
-    def _decode(cls, encoded: dict[str, Any]) -> Self:
-        model = cls._decode_own(encoded)
-        model._hold(Encoder.decode(encoded["table"]), cls._ensemble_class._decode(encoded["ensemble"]))
-        settle_here(model)
-        return model
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        return state | {"_encoder": self._encoder.encode()} if self.__sklearn_is_fitted__() else state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if self.__sklearn_is_fitted__():
-            self._encoder = Encoder.decode(state["_encoder"])
-            settle_here(self)
-
-
-def _weighed_rows(sample_weight: Any, rows: int) -> tuple[Array, Array]:
-    """The rows that count, and their weights, which average 1."""
-    weights = reading.read_weights(sample_weight, rows, _FLOAT64)
-    if weights is None:
-        return slice(None), np.ones(rows)
-    if not weights.any():
-        raise ValueError("sample_weight is zero for every row. Give at least one row a positive weight.")
-    kept = weights > 0
-    return kept, weights[kept] / weights[kept].mean()
-
-
-class TabularClassifier(Classifying, _Tabular):
-    """Classes from a raw table, with blanks, text and dates, by an ensemble of MLPs that needs no tuning.
-
-    n_estimators : int
-        The networks whose probabilities are averaged. They train as one stack.
-    max_time : float or None
-        Seconds of training after which the fit ends, at the end of an epoch.
-    random_state : int, a NumPy generator or None
-    device : "auto", "cpu", "cuda" or "cuda:N"
-
-    docs/tables.md says how each kind of column is read.
-    """
-
-    _kind = "TabularClassifier"
-    _ensemble_class = MLPEnsembleClassifier
-
-    def _read_targets(self, y: Any, rows: int) -> Array:
-        y = read_y(self, y, rows, "y", numeric=False)
-        if y.ndim == 2:
-            return labels.check_indicators(y, "y")
-        labels.distinct(y)
-        return y
-
-    def _prepare_targets(self, y: Array, weights: Array) -> tuple[Array, Array, bool]:
-        if y.ndim == 2:
-            columns, can_spare = y[:, :_MOST_TAUGHT_CLASSES], True
-        else:
-            _, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
-            commonest = np.argsort(-counts, kind="stable")[: 1 if len(counts) == 2 else _MOST_TAUGHT_CLASSES]
-            columns, can_spare = codes[:, None] == commonest, len(counts) > 2 or counts.min() >= 10
-        return y, _standardised(columns.astype(np.float32), weights)[0], can_spare
-
-
-class TabularRegressor(Regressing, _Tabular):
-    """Quantities from a raw table, with blanks, text and dates, by an ensemble of MLPs that needs no tuning.
-
-    n_estimators : int
-        The networks whose predictions are averaged. They train as one stack.
-    max_time : float or None
-        Seconds of training after which the fit ends, at the end of an epoch.
-    random_state : int, a NumPy generator or None
-    device : "auto", "cpu", "cuda" or "cuda:N"
-
-    docs/tables.md says how each kind of column is read.
-    """
-
-    _kind = "TabularRegressor"
-    _ensemble_class = MLPEnsembleRegressor
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
+        tags.target_tags.positive_only = self.loss == "poisson"
         return tags
 
-    def _read_targets(self, y: Any, rows: int) -> Array:
-        one_column = getattr(y, "shape", ())[1:] == (1,)
-        y = read_y(self, np.asarray(y)[:, 0] if one_column else y, rows, "y", numeric=True)
-        reading.check_finite("y", y, _FLOAT64)
-        return y.astype(np.float64)
+    def _read_y(self, y: Any, rows: int, name: str) -> Array:
+        """(rows, targets), with NaN for a blank among several."""
+        if _may_hold_text(y):
+            y = read_quantities(y, name)
+        one_column = getattr(y, "shape", ())[1:] == (1,) and not is_sparse(y)
+        y = read_y(self, np.asarray(to_host(y))[:, 0] if one_column else y, rows, name, numeric=True)
+        y = to_host(y).astype(np.float64)
+        blanks = np.isnan(y) & (y.ndim == 2)
+        reading.check_finite(name, np.where(blanks, 0, y), np.dtype(np.float64))
+        if blanks.all():
+            raise ValueError(f"{name} is blank in every row. Give the targets.")
+        return y.reshape(rows, -1)
 
-    def _prepare_targets(self, y: Array, weights: Array) -> tuple[Array, Array, bool]:
-        columns, mean, deviation = _standardised(y.reshape(len(y), -1), weights)
-        self._target = {"mean": mean, "deviation": deviation}
-        return columns.reshape(y.shape), columns, True
+    def _outcome(self, y: Array, weights: Array, rows: Array) -> Outcome:
+        loss = self.loss if isinstance(self.loss, Loss) else checks.one_of("loss", self.loss, _LOSSES)
+        quantile = checks.number("quantile", self.quantile, 0, 1, closed="neither")
+        parameter: Any = loss_parameter(loss, quantile, self.huber_delta)
+        if len(blank := np.flatnonzero(np.isnan(y).all(axis=0))):
+            raise ValueError(f"Column {blank[0]} of y is blank in every row that counts. Leave it out.")
+        if loss in ("squared_error", "poisson"):
+            outcome.warn_of_wild_targets(y, rows)
+        return outcome.of_quantities(loss, parameter, y, weights)
+
+    def _targets(self, outcome: Outcome, y: Array, name: str) -> tuple[Array, Array]:
+        if self.loss == "poisson":
+            reading.check_target_range(name, np.nan_to_num(y), "poisson")
+        return y, outcome.scaled(y)
 
     def predict(self, X: Any) -> Array:
-        """The targets: (rows,) for one output, else (rows, outputs)."""
-        y = super().predict(X)
-        return y * to_device_of(self._target["deviation"], y) + to_device_of(self._target["mean"], y)
+        """The targets: (rows,) for one, else (rows, targets)."""
+        model = self._fitted()
+        return model.map(X, type(self).__name__, lambda inputs: self._predict(model, inputs))
 
-    def _encode(self, optimizer: bool) -> dict[str, Any]:
-        return super()._encode(optimizer) | {"target": self._target}
+    def _predict(self, model: TableModel, inputs: Array) -> Array:
+        return _squeezed(model.mixture.outputs(inputs, self.device) * model.scale + model.shift)
 
-    @classmethod
-    def _decode(cls, encoded: dict[str, Any]) -> Self:
-        model = super()._decode(encoded)
-        model._target = encoded["target"]
-        return model
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> Array:
+        """Bounds that hold the target in that share of new rows: (rows, 2), or (rows, targets, 2).
+
+        X : a table, as for `predict`
+        coverage : float, between 0 and 1
+        """
+        model = self._fitted()
+        intervals = model.intervals
+        if not intervals:
+            raise ValueError(
+                "This model has no held-out errors to make intervals from. They come from a finished fit on "
+                f"at least {holdout.FEWEST_ROWS} rows, or with X_val and y_val: fit it again so."
+            )
+        quantiles = intervals.quantiles(checks.number("coverage", coverage, 0, 1, closed="neither"))
+
+        def bounds(inputs: Array) -> Array:
+            outputs = model.mixture.outputs(inputs, self.device)
+            centres = (outputs * model.scale + model.shift)[:, :, None]
+            ends = centres + intervals.offsets(inputs, outputs, quantiles, self.device)
+            return _squeezed(ends.clip(0) if model.mixture.architecture.loss == "poisson" else ends)
+
+        return model.map(X, type(self).__name__, bounds)
+
+    @property
+    def baseline_(self) -> Array:
+        """The prediction for the mean of the training rows, from which `explain` measures."""
+        model = self._fitted()
+        return self._predict(model, model.mean_inputs[None])[0]
+
+    def explain(self, X: Any, target: int | None = None) -> Array:
+        """Each column's share of the prediction, (rows, columns of `fit`), in the target's units.
+
+        A row's shares add up to its prediction less `baseline_`.
+
+        X : a table, as for `predict`
+        target : which column of y, from 0, where it has several
+        """
+        model = self._fitted()
+        last = model.mixture.architecture.sizes[-1] - 1
+        number = checks.whole_number("target", 0 if target is None and not last else target, 0, last)
+        return model.map(
+            X, type(self).__name__, lambda x: model.shares(x, np.full(len(x), number), self.device)
+        )
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² on X and y, averaged over the targets, each on the rows that have it."""
+        y = self._read_y(y, Table(X).rows, "y")
+        return super().score(X, y[:, 0] if y.shape[1] == 1 else y, sample_weight)
 
 
-def _standardised(columns: Array, weights: Array) -> tuple[Array, Array, Array]:
-    """With their mean and deviation. A constant column has deviation 0, so it is predicted exactly."""
-    mean = np.average(columns, axis=0, weights=weights)
-    deviation = np.sqrt(np.average((columns - mean) ** 2, axis=0, weights=weights))
-    return ((columns - mean) / np.where(deviation > 0, deviation, 1)).astype(np.float32), mean, deviation
+def _may_hold_text(y: Any) -> bool:
+    """Or blanks that are not NaN, such as None and pandas.NA."""
+    if y is None or is_sparse(y) or not on_host(y):
+        return False
+    values = np.asarray(y)
+    return values.ndim > 0 and values.dtype.kind in "OUST"
+
+
+def _squeezed(y: Array) -> Array:
+    """Without the targets' axis, if there is one target."""
+    return y[:, 0] if y.shape[1] == 1 else y

@@ -15,10 +15,9 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import gpunn
-from bench import accuracy
 from gpunn import TabularClassifier, TabularRegressor
 from gpunn.training.trainer import Trainer
-from tests.support import DATA, assert_close, needs_data, run_python
+from tests.support import assert_close, run_python
 
 QUICK = {"n_estimators": 2, "random_state": 0, "device": "cpu"}
 
@@ -73,7 +72,8 @@ def test_polars_and_reordered_columns_predict_alike(regressor):
 
 def test_strangers_blanks_and_outliers_get_sane_predictions(regressor):
     odd = X_TEST[:3].assign(town="Bern", size=[np.nan, -1e30, np.inf], day=["2999-01-01", None, "1700-01-01"])
-    assert (np.abs(regressor.predict(odd) - Y.mean()) < 5 * Y.std()).all()
+    with pytest.warns(UserWarning, match="Column 'town' has labels that fit did not see"):
+        assert (np.abs(regressor.predict(odd) - Y.mean()) < 5 * Y.std()).all()
 
 
 def test_files_and_pickles_predict_the_same_bits(regressor, classifier, tmp_path):
@@ -88,20 +88,11 @@ def test_the_file_has_the_documented_fields(regressor, tmp_path):
     regressor.save(tmp_path / "model")
     with safe_open(tmp_path / "model", "numpy") as file:
         model = json.loads(file.metadata()["model"])
-    size, town = model["table"]["columns"][:2]
-    assert list(model) == ["kind", "parameters", "attributes", "table", "ensemble", "target"]
-    assert list(model["table"]) == ["names", "width", "columns"]
-    assert list(size) == ["position", "kind", "parts", "had_strays"]
-    assert list(size["parts"]["value"]) == [
-        "centre",
-        "spread",
-        "quantiles",
-        "scores",
-        "marks_blanks",
-        "edges",
-        "gain",
+    assert list(model) == [
+        *("kind", "parameters", "attributes", "format_version", "table", "mixture", "target", "mean_inputs"),
+        *("epochs", "engine", "validation", "importances", "intervals"),
     ]
-    assert list(town) == ["position", "kind", "labels", "one_hot", "means"]
+    assert list(model["mixture"]) == ["members", "weights"]
 
 
 def test_a_model_loads_and_predicts_without_pandas(classifier, tmp_path):
@@ -118,8 +109,6 @@ def test_a_model_loads_and_predicts_without_pandas(classifier, tmp_path):
 
 
 def test_what_cannot_be_expressed_is_refused_by_name(regressor, tmp_path):
-    with pytest.raises(ValueError, match=r"to_onnx cannot express .* TabularRegressor"):
-        regressor.to_onnx(tmp_path / "model.onnx")
     with pytest.raises(ValueError, match="cannot express a TabularRegressor"):
         regressor.to_sklearn()
     with pytest.raises(NotFittedError):
@@ -182,7 +171,7 @@ def test_a_class_with_one_row_does_not_stop_the_fit():
 
 def test_prediction_holds_only_a_chunk_of_encoded_rows(regressor):
     many = X.sample(400_000, replace=True, random_state=0)
-    whole = len(many) * regressor._ensemble.n_features_in_ * 4
+    whole = len(many) * regressor._encoder.n_inputs * 4
     tracemalloc.start()
     try:
         predicted = regressor.predict(many)
@@ -218,17 +207,3 @@ def test_device_arrays_give_device_results():
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
-
-
-@needs_data
-def test_the_benchmark_scores_penguins_beside_both_peers(capsys):
-    accuracy.main([str(DATA), "--tables", "penguins"])
-    header, _, row = capsys.readouterr().out.splitlines()[-3:]
-    assert header == "| Table | scikit-learn's MLP | HistGradientBoosting | gpunn |"
-    assert float(row.split("|")[4].split()[0].strip("*")) > 0.95
-
-
-def test_the_benchmark_names_a_missing_file(tmp_path, capsys):
-    with pytest.raises(SystemExit):
-        accuracy.main([str(tmp_path)])
-    assert "housing.csv is missing" in capsys.readouterr().err
