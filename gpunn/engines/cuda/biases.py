@@ -1,7 +1,7 @@
 """Wide layers get their biases' gradients outside the product.
 
 cuBLAS cuts a product's result into tiles of up to 128. Above 1024 inputs, the row of ones in [1; h] would
-take a ninth tile for itself. The biases' gradient is δ's sum over the rows, which a map can add up on its way.
+take a ninth tile for itself. The biases' gradient is δ's sum over the rows, which a map adds up on its way.
 """
 
 from __future__ import annotations

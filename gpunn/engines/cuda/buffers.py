@@ -1,4 +1,4 @@
-"""The device memory of one program: its values, the parameters with their gradient, and the running totals."""
+"""The device memory of one program: its values, the gradient and the running totals."""
 
 from __future__ import annotations
 
@@ -119,7 +119,7 @@ class Buffers:
 
     @cached_property
     def running(self) -> dict[Total, Array]:
-        """Each total as (M, count) sums in float64. A thread adds to one of its own, so none needs an atomic."""
+        """Each total as (M, count) sums in float64. Each thread adds to its own, with no atomic."""
         return {
             total: cupy.zeros((self.stack.models, max(self._adders(op, total) for op in self.program.ops)))
             for total in Total

@@ -56,10 +56,13 @@ def bind_gather(feed: DeviceFeed, buffers: Buffers) -> Call:
         const long long column = pair - group * (is_input ? features : K);
         const long long model = quotient(group, groups_reciprocal);
         const int row = (2 * (group - model * groups) + (i & 1)) * N;
-        const long long first = ((step - quotient(step, window_reciprocal) * window) * M + model) * rows + row;
+        const long long slot = step - quotient(step, window_reciprocal) * window;
+        const long long first = (slot * M + model) * rows + row;
 
         // A row of weight zero is not read, so that nothing it holds can overflow into the sums.
-        const auto data_rows = pack_of<int, N>([&](int k) {{ return row + k < rows ? order[first + k] : -1; }});
+        const auto data_rows = pack_of<int, N>([&](int k) {{
+            return row + k < rows ? order[first + k] : -1;
+        }});
         const auto weight = pack_of<T, N>([&](int k) {{
             return data_rows[k] < 0 ? T(0) : WEIGHTED ? epoch_weights[first + k] : T(1);
         }});

@@ -28,7 +28,8 @@ def bind_softmax(op: SoftmaxLoss, buffers: Buffers) -> Call:
     kernel.writes(delta=delta.flat, losses=losses, scores=scores)
     one_row = """
         const long long first = model * stride + row;
-        const T weight = weights[model * B + row], counts = weight * now[model * PLAN_COLUMNS + PLAN_LOSS_WEIGHT];
+        const T weight = weights[model * B + row];
+        const T counts = weight * now[model * PLAN_COLUMNS + PLAN_LOSS_WEIGHT];
         const T loss = softmax_loss(&u[first], &targets[first], &delta[first], B, K, weight, team);
         if (team.lane == 0 && weight != 0) {
             losses[model * losses_stride + row] += counts * loss;
@@ -53,7 +54,7 @@ def parts_of_sum(count: int) -> int:
 
 
 def bind_totals(buffers: Buffers) -> tuple[Call, Array]:
-    """A call that collects and clears the running sums, and the (M, `Total`, parts) that it leaves them in."""
+    """A call that collects and clears the running sums, and its result, (M, `Total`, parts)."""
     models, parts = (
         buffers.stack.models,
         parts_of_sum(max(sums.shape[1] for sums in buffers.running.values())),

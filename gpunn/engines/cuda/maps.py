@@ -48,13 +48,19 @@ def _outputs_of(op: Map, kind: type) -> dict[int, Any]:
     return {number: output for number, output in enumerate(op.outputs) if isinstance(output, kind)}
 
 
+def _name(op: Map) -> str:
+    """What a profiler shows: the formula's first few primitives."""
+    primitives = dict.fromkeys(node.op for node in op.formula.nodes if node.args)
+    return "_".join(["map", *list(primitives)[:3]])
+
+
 class _MapWriter:
     """Operand n is read from the array `in{n}` into `x{n}`, and result `y{n}` goes to `out{n}`."""
 
     def __init__(self, op: Map, buffers: Buffers) -> None:
         self._op, self._buffers, self._stack = op, buffers, buffers.stack
         files = "pack.cuh", "team.cuh", "dropout.cuh", "primitives.cuh"
-        self._kernel = kernel = Kernel("map", self._stack.dtype, *files)
+        self._kernel = kernel = Kernel(_name(op), self._stack.dtype, *files)
         kernel.preamble += device_function(op.formula, "formula")
         kernel.compiles_in(N=buffers.pack, STACKED=self._stack.models > 1)
         kernel.reads(units=np.int32(op.units))
@@ -109,11 +115,12 @@ class _MapWriter:
             ends += f"sum{n} = team.sum(sum{n}); if (team.lane == 0 && row < B) store(&{target}, sum{n});\n"
         body = f"""
             const BlockTeam<{_SUM_PACKS}, {_SUM_LANES}> team;
-            const long long model = STACKED ? blockIdx.y : 0, group = quotient(blockIdx.x, sum_units_reciprocal);
-            const int first_unit = blockIdx.x - group * sum_units, row = (group * {_SUM_PACKS} + team.column) * N;
-            const int step = sum_units;
+            const long long model = STACKED ? blockIdx.y : 0;
+            const int group = quotient(blockIdx.x, sum_units_reciprocal), step = team.lanes * sum_units;
+            const int first_unit = blockIdx.x - group * sum_units;
+            const int row = (group * {_SUM_PACKS} + team.column) * N;
             {starts}
-            for (int unit = first_unit + team.lane * step; unit < units && row < B; unit += team.lanes * step) {{
+            for (int unit = first_unit + team.lane * sum_units; unit < units && row < B; unit += step) {{
                 const long long at = unit * B + row;
                 {self._one_pack()}
                 {additions}
@@ -130,6 +137,7 @@ class _MapWriter:
             [f"x{n}" for n in range(len(op.operands))],
             [f"y{n}" for n in range(len(op.outputs))],
         )
+        arguments = ", ".join(f"{name}[k]" for name in inputs + results)
         return "\n".join(
             [
                 *(
@@ -138,7 +146,7 @@ class _MapWriter:
                 ),
                 f"Pack<T, N> {', '.join(results)};",
                 "#pragma unroll",
-                f"for (int k = 0; k < N; ++k) formula({', '.join(f'{name}[k]' for name in inputs + results)});",
+                f"for (int k = 0; k < N; ++k) formula({arguments});",
                 *(self._store(n, value) for n, value in _outputs_of(op, Value).items()),
                 *(self._add_to_total(n, output) for n, output in _outputs_of(op, TotalSum).items()),
             ]
@@ -184,8 +192,9 @@ class _MapWriter:
             f"{name}_gain": cupy.asarray((1 / (1 - rates)).astype(stack.dtype)),
         }
         self._kernel.reads(keys=self._buffers.keys, first_row=np.uint32(stack.first_row), **arguments)
+        unit = self._unit(name, mask.units)
         return f"""pack_of<T, N>([&](int k) {{
-            return dropout_mask(keys[model], {name}_layer, {self._unit(name, mask.units)}, first_row + row + k,
+            return dropout_mask(keys[model], {name}_layer, {unit}, first_row + row + k,
                                 {name}_threshold[model], {name}_gain[model]);
         }})"""
 
@@ -196,8 +205,8 @@ class _MapWriter:
         self._kernel.reads(now=self._buffers.now)
         running = self._written(f"out{n}", Strided.of(self._buffers.running[output.total]), "size_t(at) / N")
         return f"""{{
-            const auto weights = {self._load("row_weights", RowWeights())};
-            const auto terms = pack_of<T, N>([&](int k) {{ return primitive::weighted(y{n}[k], weights[k]); }});
+            const auto w = {self._load("row_weights", RowWeights())};
+            const auto terms = pack_of<T, N>([&](int k) {{ return primitive::weighted(y{n}[k], w[k]); }});
             {running} += sum_of(terms) * now[model * PLAN_COLUMNS + PLAN_LOSS_WEIGHT];
         }}"""
 

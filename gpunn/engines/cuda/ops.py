@@ -43,7 +43,7 @@ def _bind_product(products: Products | None, a: Array, b: Array, out: Array) -> 
 
 
 class CupyOps:
-    """A GPU's `Runner`. With a feed, it can gather. With no `products`, CuPy multiplies, a model at a time."""
+    """A GPU's `Runner`. A feed lets it gather. With no `products`, CuPy multiplies."""
 
     def __init__(
         self, stack: Stack, batch: int, products: Products | None, feed: DeviceFeed | None = None
