@@ -30,7 +30,7 @@ class Source(NamedTuple):
     options: tuple[str, ...]
 
     def compiled(self, architecture: int) -> tuple[str, bytes]:
-        """The PTX and the cubin. The latter is read from NVRTC itself, since the simulator replaces CuPy's."""
+        """The PTX, and the cubin from NVRTC itself, since the simulator replaces what CuPy reads."""
         program = cupy.cuda.compiler._NVRTCProgram(self.code, "kernel.cu", method="ptx")
         flags = "-ftz=true", f"-arch=sm_{architecture}", "--device-as-default-execution-space"
         ptx, _ = program.compile((*self.options, *flags))
