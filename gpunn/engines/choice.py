@@ -57,6 +57,24 @@ def watching(watcher: Callable[[str, Task], object]) -> Iterator[None]:
         _watchers.reset(token)
 
 
+_compiles: ContextVar[bool | None] = ContextVar("compiles", default=None)
+
+
+@contextlib.contextmanager
+def compiling(pays: bool) -> Iterator[None]:
+    """Within this, whether `compiled` pays is settled, by a caller who knows more than any one task."""
+    token = _compiles.set(pays)
+    try:
+        yield
+    finally:
+        _compiles.reset(token)
+
+
+def _pays(name: str, task: Task) -> bool:
+    settled = _compiles.get() if name == "compiled" else None
+    return ENGINES[name].pays(task) if settled is None else settled
+
+
 def build_engine(wanted: str, device: Device, task: Task) -> tuple[str, Engine]:
     for watcher in _watchers.get():
         watcher(wanted, task)
@@ -64,7 +82,7 @@ def build_engine(wanted: str, device: Device, task: Task) -> tuple[str, Engine]:
         if reason := refusal(wanted, device, task):
             raise ValueError(f"engine={wanted!r} cannot run this model: {reason}. Use engine='auto'.")
         return wanted, engine_class(wanted, device)(task)
-    *faster, last = (n for n, entry in ENGINES.items() if not refusal(n, device, task) and entry.pays(task))
+    *faster, last = (n for n in ENGINES if not refusal(n, device, task) and _pays(n, task))
     for name, slower in zip(faster, [*faster[1:], last]):
         try:
             return name, engine_class(name, device)(task)

@@ -106,11 +106,14 @@ class BaseTabular(Estimator):
         members = recipe.EFFORTS[effort] if self.n_estimators is None else self.n_estimators
         members = checks.whole_number("n_estimators", members, most=checks.MOST_MEMBERS)
         seconds = math.inf if self.max_time is None else self.max_time
-        deadline = time.perf_counter() + checks.number("max_time", seconds, closed="right")
+        seconds = checks.number("max_time", seconds, closed="right")
+        deadline = time.perf_counter() + seconds
         check_monitor(self.monitor)
         check_device(self.device)
         generator = randomness.generator_for(self.random_state)
-        return Options(type(self).__name__, effort, members, self.monitor, deadline, self.device, generator)
+        return Options(
+            type(self).__name__, effort, members, self.monitor, seconds, deadline, self.device, generator
+        )
 
     def _read(self, y: Any, sample_weight: Any, rows: int, name: str) -> tuple[Array, Array, Array]:
         """The rows that count, their targets, and their weights, which average 1."""

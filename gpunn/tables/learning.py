@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpunn.engines.choice import compiling
 from gpunn.layers.architecture import Array
 from gpunn.tables import explaining, holdout, intervals, recipe
 from gpunn.tables.columns import read_columns
@@ -26,6 +27,8 @@ _FEWEST_TO_CHOOSE = 10  # held-out rows, to pick an epoch or a weight by
 _MOST_FOLDS = 5  # held out, of ten or more; the other rows teach the encoder and the intervals
 _EXPLAINED_ROWS, _NOISE_ROWS = 200, 20_000
 _TRAINING_SHARE = 0.85  # of the time that the encoding leaves
+# Compiled code halves the time of these small networks, but a machine's first fit spends seconds on it.
+_WORTH_COMPILING, _SECONDS_TO_COMPILE = 5000, 15  # rows × members, and the least max_time
 _TIE_BREAK = 1e-9  # of the loss, since a score such as the accuracy often stands still
 
 
@@ -49,6 +52,7 @@ class Options:
     effort: str
     members: int
     monitor: Any
+    seconds: float  # max_time
     deadline: float  # a time of `perf_counter`
     device: str
     generator: np.random.RandomState
@@ -151,6 +155,11 @@ class Learner:
         return TableModel(self._encoder, mixture, *parts, training.epochs, training.engine)
 
     def run(self, callback: Callable[[], bool] | None) -> TableModel:
+        rows_trained = len(self._data.rows) * len(self._members)
+        with compiling(rows_trained >= _WORTH_COMPILING and self._options.seconds >= _SECONDS_TO_COMPILE):
+            return self._run(callback)
+
+    def _run(self, callback: Callable[[], bool] | None) -> TableModel:
         options, now = self._options, time.perf_counter()
         self.training.run(now + _TRAINING_SHARE * (options.deadline - now), callback)
         count = len(self._designs)
