@@ -18,6 +18,7 @@ import cupy
 import numpy as np
 
 from gpunn import Network
+from gpunn.engines.backend import choose_device
 from gpunn.engines.cuda import cublas, kernel
 
 ARCHITECTURES = 75, 80, 90, 120
@@ -71,8 +72,10 @@ def fitter(sizes: list[int], batch: int, steps: int = 1, **options: Any) -> Call
         rng.normal(size=(steps * batch, sizes[0])).astype(np.float32),
         rng.integers(0, 2, steps * batch),
     )
-    options = {"device": "cuda", "engine": "graph", "random_state": 0} | options
-    return lambda epochs: Network(sizes, **options).fit(X, labels, epochs, batch)
+    options.setdefault("engine", "graph")
+    return lambda epochs: Network(sizes, device="cuda", random_state=0, **options).fit(
+        X, labels, epochs, batch
+    )
 
 
 def relu_kernels(precision: str) -> tuple[Source, Source]:
@@ -84,6 +87,7 @@ def relu_kernels(precision: str) -> tuple[Source, Source]:
 
 def step_counts(sizes: list[int], batch: int, **options: Any) -> dict[str, int]:
     """What one more step adds to an epoch."""
+    choose_device("cuda")  # whose first use runs a check
     counts: list[Counter[str]] = []
     for steps in (1, 2):
         with importlib.import_module("cudasim").count() as counted:

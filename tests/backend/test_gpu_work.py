@@ -93,12 +93,12 @@ def test_kernels_move_little_more_than_they_must(precision, operand):
     net = Network([inputs, hidden, outputs], device="cuda", engine="eager", precision=precision)
     epoch = one_epoch(lambda epochs: net.fit(X.astype(np.float32), labels, epochs, batch))
     parameters = (inputs + 1) * hidden + (hidden + 1) * outputs
-    least_read = 4 * (batch * (inputs + 1 + 3 * hidden + 2 * outputs) + 4 * parameters)
+    least_read = 4 * (batch * (inputs + 1 + 2 * outputs) + 4 * parameters) + operand * batch * 3 * hidden
     least_written = batch * (operand * (inputs + 2 * hidden + outputs) + 4 * outputs)
     least_written += parameters * (12 + operand % 4)
     read, written = epoch["kernel_bytes_read"] / least_read, epoch["kernel_bytes_written"] / least_written
     print(f"{precision}: {read:.2f} times the least bytes read, {written:.2f} times the least written")
-    assert 1 <= read <= 1.4  # the counter takes a number that a whole warp shares as read by each thread
+    assert 1 <= read <= 1.25  # the counter takes a number that a whole warp shares as read by each thread
     assert 1 <= written <= 1.02
     assert epoch["kernels"] + epoch["gemms"] == 5 * 2 + 2
     assert epoch["first"]["gemms_unaligned"] == 0

@@ -38,7 +38,7 @@ class Strided(NamedTuple):
         return cls(array.ravel()[start:], array.size // len(array))
 
 
-def _operand_type(precision: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _operand_type(precision: str, dtype: np.dtype[Any]) -> Any:
     if precision != "bfloat16":
         return dtype
     import ml_dtypes
