@@ -133,9 +133,9 @@ class Gpu(Device):
         return int(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
 
     def ops(self, stack: Stack, batch: int, sparse: bool = False) -> Any:
-        from gpunn.engines.cuda.ops import CupyOps, products_if_needed
+        from gpunn.engines.cuda.ops import CupyOps, products_if_available
 
-        return CupyOps(stack, batch, products_if_needed(stack))
+        return CupyOps(stack, batch, products_if_available(stack))
 
 
 CPU = Device()

@@ -10,7 +10,7 @@ import numpy as np
 from gpunn.engines.base import step_flops
 from gpunn.engines.cuda.base import GpuEngine
 from gpunn.engines.cuda.cublas import Products
-from gpunn.engines.cuda.ops import CupyOps, products_if_needed
+from gpunn.engines.cuda.ops import CupyOps, products_if_available
 from gpunn.engines.ops import Task
 from gpunn.engines.program import Update
 from gpunn.engines.recorder import Step
@@ -38,7 +38,7 @@ class EagerGpu(GpuEngine):
         self._collected = False
 
     def _products(self, task: Task) -> Products | None:
-        return products_if_needed(task.stack)
+        return products_if_available(task.stack)
 
     def run(self, first_step: int, n_steps: int) -> None:
         for first, count in self.feed.spans(first_step, n_steps):

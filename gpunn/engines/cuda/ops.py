@@ -23,7 +23,7 @@ from gpunn.errors import warn
 from gpunn.layers.parameters import Array
 
 
-def products_if_needed(stack: Stack) -> Products | None:
+def products_if_available(stack: Stack) -> Products | None:
     """Our binding where it loads: CuPy's own handle is destroyed with its thread, which breaks captures."""
     try:
         return Products(stack.precision)
