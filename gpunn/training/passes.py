@@ -9,8 +9,9 @@ import numpy as np
 
 from gpunn.data.arrays import is_sparse, to_host
 from gpunn.data.rows import Rows
-from gpunn.engines.choice import engine_class
+from gpunn.engines.choice import engine_class, refusal
 from gpunn.engines.device import Device
+from gpunn.engines.numba.rules import VALIDATION_ROWS
 from gpunn.engines.ops import Epoch, Plan, Stack, Total
 from gpunn.engines.recorder import Step
 from gpunn.layers import steps
@@ -30,11 +31,17 @@ def rows_at_once(stack: Stack, device: Device, sparse: bool) -> int:
 class _Pass:
     _step: Step
 
-    def __init__(self, stack: Stack, device: Device, shares: Sequence[Rows], store: Store) -> None:
+    def __init__(
+        self, stack: Stack, device: Device, shares: Sequence[Rows], store: Store, engine: str = "eager"
+    ) -> None:
+        """`engine` is the one that trains. Of the faster ones, only `compiled` runs other steps too."""
         self._total = shares[0].total
         self._weight = np.array([rows.total_weight for rows in shares])
-        batches = Batches(shares, store, rows_at_once(stack, device, is_sparse(shares[0].data.X)))
-        self._engine = engine_class("eager", device)(batches.task(stack), self._step)
+        batches = Batches(shares, store, VALIDATION_ROWS) if engine == "compiled" else None
+        if batches is None or refusal(engine, device, batches.task(stack)):
+            engine = "eager"
+            batches = Batches(shares, store, rows_at_once(stack, device, is_sparse(shares[0].data.X)))
+        self._engine = engine_class(engine, device)(batches.task(stack), self._step)
         order, weights = batches.order(np.arange(batches.length, dtype=np.int32)[None], True)
         self._epoch = Epoch(order, np.ones((batches.steps, stack.models, len(Plan))), weights)
 
@@ -52,7 +59,9 @@ class Validation(_Pass):
 
     _step = staticmethod(steps.validation_step)
 
-    def __init__(self, stack: Stack, device: Device, shares: Sequence[Rows], store: Store) -> None:
+    def __init__(
+        self, stack: Stack, device: Device, shares: Sequence[Rows], store: Store, engine: str = "eager"
+    ) -> None:
         self._classifies = stack.architecture.objective.classifies
         self._perfect, scale = np.ones(stack.models), np.ones((stack.models, stack.architecture.sizes[-1]))
         if not self._classifies:
@@ -60,7 +69,7 @@ class Validation(_Pass):
             self._perfect, scale = map(np.array, zip(*(known[rows] for rows in shares)))
             if stack.target_scaling is not None:
                 scale /= stack.target_scaling[:, 1] ** 2
-        super().__init__(replace(stack, score_scale=scale), device, shares, store)
+        super().__init__(replace(stack, score_scale=scale), device, shares, store, engine)
 
     def __call__(self) -> tuple[Array, Array]:
         means = self._run() / self._weight[:, None]

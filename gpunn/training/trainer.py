@@ -53,13 +53,15 @@ class Trainer:
         task = self._batches.task(
             stack, len(self._shufflers), max(fit.hyperparameters.epochs for fit in self._all)
         )
+        self.engine_name, self._engine = build_engine(self.engine_name, device, task)
         self._validation = None
         if self._validation_store:
             shares = [fit.validation for fit in fits if fit.validation]
-            self._validation = Validation(without_training(stack), device, shares, self._validation_store)
+            self._validation = Validation(
+                without_training(stack), device, shares, self._validation_store, self.engine_name
+            )
         self._best: Array = None
         self._has_new_best = np.zeros(len(fits), bool)
-        self.engine_name, self._engine = build_engine(self.engine_name, device, task)
         self.fits = fits
 
     def _stack_of(self, fits: Sequence[ModelFit]) -> Stack:

@@ -40,16 +40,18 @@ class Feed:
         self._held_epoch: tuple[Array, ...] = ()
         self.use(data)
 
-    def can_use(self, data: Dataset) -> bool:
-        """Whether ops that were compiled for the first data can read this too."""
-        dtypes = [array.dtype for array in _arrays(data)]
-        return dtypes == self._dtypes and self.has_labels == (data.targets.ndim == 1)
-
-    def use(self, data: Dataset) -> None:
-        self._held_data = _arrays(data)
-        for number, array in enumerate(self._held_data):
+    def use(self, data: Dataset) -> bool:
+        arrays = _arrays(data)
+        is_like = [array.dtype for array in arrays] == self._dtypes and self.has_labels == (
+            data.targets.ndim == 1
+        )
+        if not (is_like and all(array.flags.aligned for array in arrays)):
+            return False
+        self._held_data = arrays
+        for number, array in enumerate(arrays):
             table = address(_table(array.dtype))
             self._sources[number] = address(array), array.strides[0], array.strides[-1], table
+        return True
 
     def start_epoch(self, epoch: Epoch) -> None:
         weights = None if epoch.weights is None else np.ascontiguousarray(epoch.weights, np.float64)

@@ -14,6 +14,8 @@ from gpunn.engines.base import step_flops
 from gpunn.engines.ops import Task
 from gpunn.engines.threads import blas_libraries, thread_count
 
+VALIDATION_ROWS = 256  # at a time; their values stay in the second-level cache
+
 # Times, counted in the flops that a core does in them. Against `eager` a step saves the calls' overhead and a
 # share of its arithmetic. A fit must save twice the tenth of a second that loading cached code takes; the
 # rest goes towards the seconds of compiling, which a machine spends once.
@@ -49,7 +51,7 @@ def refusal(task: Task) -> str | None:
         return "it trains one model at a time where comm is given"
     if is_sparse(X) and task.stack.input_scaling is not None:
         return "it does not standardise sparse input"
-    for array in (X.data if is_sparse(X) else X, task.data.targets):
+    for array in (task.data.targets, *((X.data, X.indices, X.indptr) if is_sparse(X) else (X,))):
         if not _is_readable(array):
             return f"it cannot read {'' if array.flags.aligned else 'unaligned '}data of dtype {array.dtype}"
     return None
