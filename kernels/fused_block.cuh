@@ -1,7 +1,7 @@
-// What the ops of the fused kernel share. T, THREADS and TILE are defined by gpunn/engines/cuda/fused/source.py.
+// What all the fused kernels share. T, THREADS and TILE are defined by gpunn/engines/cuda/fused/source.py.
+// A block works on a tile of TILE rows of one model's batch. A layer's values are a (TILE, units) matrix.
 constexpr int WARPS = THREADS / 32;
 constexpr int PACK = 16 / sizeof(T);  // the values that one instruction moves
-constexpr int ROW_LANES = THREADS / TILE;  // neighbouring threads that share a row of data
 
 // threadIdx.x, read afresh: else the addresses of every op are hoisted out of the loop over steps, and spill.
 __device__ inline int thread() {
@@ -11,31 +11,42 @@ __device__ inline int thread() {
     return index;
 }
 
-template <int N> struct alignas(N * sizeof(T)) Pack { T at[N]; };
+using FullPack = Pack<T, PACK>;
 
-template <int N = PACK> __device__ Pack<N>& pack_at(T* first) { return *reinterpret_cast<Pack<N>*>(first); }
+// The first `count` values, and zeros for the rest.
+template <int N> __device__ Pack<T, N> first_of(Pack<T, N> pack, int count) {
+    return pack_of<T, N>([&](int i) { return i < count ? pack[i] : T(0); });
+}
 
-// One of the steps is 1, and a pack runs that way. The other is an odd number of packs,
-// so that eight neighbouring lines start in eight different groups of banks.
-template <int R, int C, int R_STEP, int C_STEP> struct Matrix {
-    static constexpr int ROWS = R, COLUMNS = C, ROW_STEP = R_STEP, COLUMN_STEP = C_STEP;
+template <int N = PACK> __device__ Pack<T, N>& pack_at(T* first) { return *reinterpret_cast<Pack<T, N>*>(first); }
+
+// Row-major, in shared or global memory. With a STRIDE of 0 it is a vector that every row sees.
+// Past COLUMNS, the last pack of a layer's values may hold anything, so every sum leaves that out.
+template <int R, int C, int STRIDE> struct Matrix {
+    static constexpr int ROWS = R, COLUMNS = C;
     T* data;
 
-    __device__ T* address(int row, int column) const { return data + row * ROW_STEP + column * COLUMN_STEP; }
-    static __device__ bool holds(int row, int column) { return row < ROWS && column < COLUMNS; }
-
-    template <int N> __device__ Pack<N> load(int row, int column) const { return pack_at<N>(address(row, column)); }
-
-    // Does nothing past the edge.
-    template <int N> __device__ void store(int row, int column, Pack<N> values, bool adds = false) const {
-        if (!holds(row, column)) return;
-        if (adds) {
-            const Pack<N> before = load<N>(row, column);
-#pragma unroll
-            for (int i = 0; i < N; ++i) values.at[i] += before.at[i];
-        }
+    __device__ T* address(int row, int column) const { return data + row * STRIDE + column; }
+    template <int N> __device__ Pack<T, N> load(int row, int column) const { return pack_at<N>(address(row, column)); }
+    template <int N> __device__ void store(int row, int column, Pack<T, N> values) const {
         pack_at<N>(address(row, column)) = values;
     }
+    __device__ void save(int, int) const {}
+};
+
+// Values in shared memory that a later kernel needs too.
+template <class Shared, class Global> struct Saved : Shared {
+    Global copy;
+
+    template <int N> __device__ void store(int row, int column, Pack<T, N> values) const {
+        Shared::store(row, column, values), copy.store(row, column, values);
+    }
+    // For a value that was written through its address.
+    __device__ void save(int row, int column) const { copy.store(row, column, Shared::template load<1>(row, column)); }
+};
+
+template <int VALUE> struct Filled {
+    template <int N> __device__ Pack<T, N> load(int, int) const { return repeated<T, N>(VALUE); }
 };
 
 // A team, as in team.cuh, of LANES neighbouring threads of a warp.
@@ -56,30 +67,81 @@ template <int LANES> struct WarpTeam {
     }
 };
 
-// What one block knows of its model.
-struct Model {
-    T *shared, *gradient;  // both start with the weights' layout; the gradient may lie in global memory
-    T* moments;
-    long long moment_stride;
-    double settings[SETTING_COLUMNS], plan[PLAN_COLUMNS];
-    const unsigned* thresholds;  // of dropout, one a hidden layer
-    const T* gains;
-    T loss_parameter;
-    int first_row;  // where this tile starts in its batch
-    T weight;  // of this thread's row of the tile
-    double loss, squares;  // this thread's parts of the epoch's totals
+// The threads' own results, combined in a fixed order. Every thread gets the same.
+template <class V, class Combine> __device__ V block_reduce(V x, Combine combine) {
+    __shared__ V parts[WARPS];
+    x = WarpTeam<32>().reduce(x, combine);
+    if (thread() % 32 == 0) parts[thread() / 32] = x;
+    __syncthreads();
+    x = WarpTeam<WARPS>().reduce(parts[thread() % WARPS], combine);
+    __syncthreads();
+    return x;
+}
 
-    // The warps' own results, combined in a fixed order. Every thread gets the same.
-    template <class Combine> __device__ double reduce(double x, Combine combine) const {
-        double* const parts = reinterpret_cast<double*>(shared) - WARPS;
-        x = WarpTeam<32>().reduce(x, combine);
-        if (thread() % 32 == 0) parts[thread() / 32] = x;
-        __syncthreads();
-        x = WarpTeam<WARPS>().reduce(parts[thread() % WARPS], combine);
-        __syncthreads();
-        return x;
+template <class V> __device__ V block_sum(V x) {
+    return block_reduce(x, [](V a, V b) { return a + b; });
+}
+
+// A model's row of the plan in the weights' precision, as most cards are slow in float64.
+struct alignas(16) Step {
+    T plan[PLAN_COLUMNS];
+    unsigned key;
+
+    static __device__ Step from(const double* planned) {
+        Step step;
+#pragma unroll
+        for (int column = 0; column < PLAN_COLUMNS; ++column) step.plan[column] = planned[column];
+        step.key = planned[PLAN_KEY];
+        return step;
     }
-    __device__ double sum(double x) const {
-        return reduce(x, [](double a, double b) { return a + b; });
+    __device__ bool has_batch() const { return plan[PLAN_INVERSE_BATCH_WEIGHT] != 0; }
+};
+static_assert(sizeof(Step) == STEP_BYTES);
+
+// The inputs or the targets, where the user left them. Strides are in elements.
+struct Data {
+    const void* values;
+    long long row_stride, column_stride;
+    const double* scaling;
+};
+
+// The first argument of every kernel, filled in this order by gpunn/engines/cuda/fused/arguments.py.
+struct Stack {
+    Data inputs, targets;
+    const int* order;  // (window, M, batch)
+    const T* row_weights;  // likewise; null where every row counts 1
+    long long window, models, batch, first_row;
+    const double* plan;  // (steps, M, PLAN_COLUMNS)
+    const T* settings;  // (M, SETTING_COLUMNS)
+    const unsigned* thresholds;  // of dropout, (hidden layers, M)
+    const T* gains;  // likewise
+    T* loss_parameter;  // one an output
+    long long size;  // P
+    T *parameters, *moments, *gradient;
+    double* totals;  // (M, TOTAL_COLUMNS, parts), which the host adds up
+    long long parts;
+
+    __device__ const double* planned(long long step, long long model) const {
+        return plan + (step * models + model) * PLAN_COLUMNS;
+    }
+    __device__ double& total(long long model, int column, int part) const {
+        return totals[(model * TOTAL_COLUMNS + column) * parts + part];
+    }
+};
+static_assert(sizeof(Stack) == STACK_BYTES);
+
+// What the printed ops see.
+struct Tile {
+    const Stack& stack;
+    const long long model;
+    T *const shared, *const parameters;
+    T* const gradient;  // in the one-block form
+    T* const saved;  // in the spread form: this tile's rows of what later kernels read
+    Step step;
+    int first_row;  // in the batch
+    T loss;  // this thread's part of the tile's
+
+    __device__ void add_loss(T loss_of_row, T weight) {
+        if (weight != 0) loss += step.plan[PLAN_LOSS_WEIGHT] * weight * loss_of_row;
     }
 };

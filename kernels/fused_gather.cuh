@@ -1,5 +1,5 @@
-// Tiles of data on their way to shared memory. While one is computed on, the next travels to registers,
-// and so do the row numbers of the one after, on which its own loads will depend.
+// Rows of data on their way to a tile. Looking up, requesting and delivering are apart, so that the one-block
+// form can compute on one tile while the next travels to registers, with the row numbers of the one after.
 
 // float16 data, without the compile time of cuda_fp16.h.
 struct Half {
@@ -11,81 +11,83 @@ struct Half {
     }
 };
 
-// The inputs, or the targets as numbers or LABELS. ROW_LANES threads share a row's COLUMNS.
-// Each holds at MOST so many in registers; the rest of a longer row travels only as far as the L2 cache.
-template <class Stored, int COLUMNS, int MOST, bool SCALED, bool LABELS> struct Table {
+// COLUMNS of the WIDTH that the inputs have, or the targets as numbers or LABELS. A row's team shares them.
+// Each lane holds at MOST so many in registers; the rest of a longer row travels only as far as the L2 cache.
+template <class Stored, int WIDTH, int COLUMNS, int MOST, bool SCALED, bool LABELS> struct Table {
     static constexpr int EACH = (COLUMNS + ROW_LANES - 1) / ROW_LANES;
     static constexpr int HELD = LABELS ? 1 : EACH < MOST ? EACH : MOST, UNROLLED = LABELS ? 0 : HELD;
     static constexpr int SECTOR = 32 / sizeof(Stored);
 
-    const Stored* data;
-    long long row_stride, column_stride;
-    const double* scaling;
+    const Data& data;
+    const long long model;
+    const int first_column = 0;
     const Stored* row = nullptr;
     Stored held[HELD] = {};
 
     __device__ __forceinline__ void request(int number) {
-        const int lane = LABELS ? 0 : thread() % ROW_LANES;
-        row = data + number * row_stride;
+        const int lane = LABELS ? 0 : RowTeam().lane;
+        const long long step = data.column_stride;
+        row = static_cast<const Stored*>(data.values) + number * data.row_stride + first_column * step;
 #pragma unroll
         for (int i = 0; i < HELD; ++i)
-            if (lane + i * ROW_LANES < COLUMNS) held[i] = row[(lane + i * ROW_LANES) * column_stride];
+            if (lane + i * ROW_LANES < COLUMNS) held[i] = row[(lane + i * ROW_LANES) * step];
         if (LABELS || HELD == EACH) return;
 #pragma unroll 1
         for (int column = HELD * ROW_LANES + lane * SECTOR; column < COLUMNS; column += ROW_LANES * SECTOR)
-            asm volatile("prefetch.L2 [%0];" ::"l"(row + column * column_stride));
+            asm volatile("prefetch.L2 [%0];" ::"l"(row + column * step));
     }
 
     template <class Out> __device__ __forceinline__ void deliver(Out out, bool counts) const {
-        const int lane = thread() % ROW_LANES, place = thread() / ROW_LANES;
+        const RowTeam team;
         auto put = [&](int column, auto stored) {
-            const T value = SCALED ? T(scaled(stored, scaling, blockIdx.x, COLUMNS, column)) : T(stored);
-            *out.address(column, place) = counts ? value : T(0);
+            const T value = SCALED ? T(scaled(stored, data.scaling, model, WIDTH, first_column + column)) : T(stored);
+            out.store(team.row, column, Pack<T, 1>{counts ? value : T(0)});
         };
 #pragma unroll
         for (int i = 0; i < UNROLLED; ++i)
-            if (lane + i * ROW_LANES < COLUMNS) put(lane + i * ROW_LANES, held[i]);
+            if (team.lane + i * ROW_LANES < COLUMNS) put(team.lane + i * ROW_LANES, held[i]);
 #pragma unroll 4
-        for (int column = lane + UNROLLED * ROW_LANES; column < COLUMNS; column += ROW_LANES) {
+        for (int column = team.lane + UNROLLED * ROW_LANES; column < COLUMNS; column += ROW_LANES) {
             if constexpr (LABELS) put(column, held[0] == column);
-            else put(column, counts ? row[column * column_stride] : Stored());
+            else put(column, counts ? row[column * data.column_stride] : Stored());
         }
     }
+};
+
+// In the place of a table that another kernel reads.
+struct NoTable {
+    __device__ NoTable(const Data&, long long) {}
+    __device__ void request(int) {}
+    template <class Out> __device__ void deliver(Out, bool) const {}
 };
 
 template <class Inputs, class Targets> struct Feed {
     Inputs inputs;
     Targets targets;
-    const int* order;  // this model's batch at the step being looked up
-    const T* weights;  // likewise; null where every row counts 1
-    int batch, steps_left;
-    int first_row = 0, number = -1;  // of the tile being looked up
-    T looked_up_weight = 0, requested_weight = 0;
+    int number = -1;  // in the data, of this thread's row of the tile that was looked up last
+    T looked_up_weight = 0, weight = 0;
 
-    __device__ __forceinline__ void look_up() {
-        const int place = first_row + thread() / ROW_LANES;
+    // `slot` is the step's place in the window.
+    __device__ __forceinline__ void look_up(const Stack& stack, long long model, int slot, int first_row) {
+        const RowTeam team;
+        const int place = first_row + team.row;
         number = -1;
-        if (steps_left > 0 && place < batch) {
-            number = order[place];
-            looked_up_weight = weights ? weights[place] : T(1);
-        }
-        if ((first_row += TILE) >= batch) {
-            const long long step = (long long)gridDim.x * batch;
-            first_row = 0, steps_left -= 1, order += step;
-            if (weights) weights += step;
-        }
+        if (!team.has_row() || place >= int(stack.batch)) return;
+        const long long at = (slot * stack.models + model) * stack.batch + place;
+        number = stack.order[at];
+        looked_up_weight = stack.row_weights ? stack.row_weights[at] : T(1);
     }
 
     __device__ __forceinline__ void request() {
-        requested_weight = number < 0 ? T(0) : looked_up_weight;
-        if (requested_weight != 0) inputs.request(number), targets.request(number);
-        look_up();
+        weight = number < 0 ? T(0) : looked_up_weight;
+        if (weight != 0) inputs.request(number), targets.request(number);
+    }
+
+    template <class X, class Y, class Weights> __device__ __forceinline__ void deliver(X x, Y y, Weights weights) {
+        const RowTeam team;
+        if (!team.has_row()) return;
+        inputs.deliver(x, weight != 0);
+        targets.deliver(y, weight != 0);
+        if (team.lane == 0) weights.store(team.row, 0, Pack<T, 1>{weight});
     }
 };
-
-template <class Feed, class X, class Y> __device__ __forceinline__ void gather(Model& model, Feed& feed, X x, Y y) {
-    model.weight = feed.requested_weight;
-    feed.inputs.deliver(x, model.weight != 0);
-    feed.targets.deliver(y, model.weight != 0);
-    feed.request();
-}

@@ -1,66 +1,68 @@
-// A model's parameters between the flat buffer and shared memory, and their update, by a whole block.
+// The update of a pack of parameters. `Rule` is the program's Update: see gpunn/engines/cuda/fused/source.py.
 
-// A layer's transposed Theta: lines of COLUMNS from START in the flat buffer, STRIDE apart from SHARED on chip.
-template <int START, int COLUMNS, int SHARED, int STRIDE> struct Layer {
-    static __device__ void locate(int flat, int& shared, bool& is_weight) {
-        if (flat < START) return;
-        const unsigned within = flat - START;
-        shared = SHARED + within / COLUMNS * STRIDE + within % COLUMNS;
-        is_weight = within >= COLUMNS;
+// How the update treats a run of the flat buffer.
+struct Segment {
+    bool decays;
+    T rate;  // 0 where it is frozen
+};
+
+// A pack's moments, which are loaded early, to arrive while other work is done.
+template <class Rule> struct Moments {
+    FullPack packs[Rule::MOMENTS];
+
+    // `at` is the place in the (M, P) parameters.
+    __device__ __forceinline__ void load(const Stack& stack, long long at) {
+#pragma unroll
+        for (int m = 0; m < Rule::MOMENTS; ++m) packs[m] = pack_at(stack.moments + m * stack.models * stack.size + at);
+    }
+    __device__ __forceinline__ void store(const Stack& stack, long long at) const {
+#pragma unroll
+        for (int m = 0; m < Rule::MOMENTS; ++m) pack_at(stack.moments + m * stack.models * stack.size + at) = packs[m];
     }
 };
 
-template <int P, class... Layers> struct Parameters {
-    static constexpr int SIZE = P;
+// One model's optimizer at one step.
+template <class Rule> struct Optimizer {
+    const Step& step;
+    T settings[SETTING_COLUMNS];
+    T scale = step.plan[PLAN_INVERSE_BATCH_WEIGHT];
+    T squares = 0;  // of the weights that this thread has moved, as they were before
 
-    // visit(place in the flat buffer, place on chip, false for biases), for each of this thread's packs.
-    template <class Visit> static __device__ __forceinline__ void each_pack(Visit visit) {
-#pragma unroll 1
-        for (int flat = thread() * PACK; flat < P; flat += THREADS * PACK) {
-            int shared = 0;
-            bool is_weight = false;
-            (Layers::locate(flat, shared, is_weight), ...);
-            visit(flat, shared, is_weight);
+    __device__ __forceinline__ Optimizer(const Stack& stack, long long model, const Step& step) : step(step) {
+#pragma unroll
+        for (int column = 0; column < SETTING_COLUMNS; ++column)
+            settings[column] = stack.settings[model * SETTING_COLUMNS + column];
+    }
+
+    __device__ T penalised(T gradient, T weight) const {
+        return Rule::PENALISED ? gradient + settings[SETTING_PENALTY] * weight : gradient;
+    }
+
+    // In double, since a gradient that needs clipping may have a square that float cannot hold.
+    __device__ __forceinline__ double squared_norm(FullPack theta, FullPack gradient, Segment segment) const {
+        double sum = 0;
+#pragma unroll
+        for (int i = 0; i < PACK; ++i) {
+            const double g = penalised(gradient[i], segment.decays ? theta[i] : T(0));
+            sum += g * g;
+        }
+        return sum;
+    }
+
+    // Given the sum of `squared_norm` over the whole model.
+    __device__ __forceinline__ void clip(double squared) {
+        const double norm = scale * sqrt(squared), most = settings[SETTING_MAX_NORM];
+        if (norm > most) scale *= T(most / norm);
+    }
+
+    __device__ __forceinline__ void move(FullPack& theta, Moments<Rule>& moments, FullPack gradient,
+                                         Segment segment) {
+#pragma unroll
+        for (int i = 0; i < PACK; ++i) {
+            const T weight = segment.decays ? theta[i] : T(0);
+            squares += weight * weight;
+            const T g = penalised(gradient[i], weight) * scale;
+            Rule::apply(theta[i], weight, g, segment.rate, moments.packs, i, step.plan, settings);
         }
     }
 };
-
-template <class Theta> __device__ __forceinline__ double gradient_squares(const Model& model, const Step<T>& step) {
-    double own = 0;
-    Theta::each_pack([&](int, int shared, bool is_weight) {
-        const Pack<PACK> theta = pack_at(model.shared + shared), gradient = pack_at(model.gradient + shared);
-#pragma unroll
-        for (int i = 0; i < PACK; ++i) {
-            const double g = step.penalised(gradient.at[i], is_weight ? theta.at[i] : T(0));
-            own += g * g;
-        }
-    });
-    return model.sum(own);
-}
-
-template <class Theta, class Optimizer, int MOMENTS, bool PENALISED, bool CLIPPED>
-__device__ __forceinline__ void update(Model& model) {
-    Step<T> step(model.plan, model.settings);
-    if (CLIPPED) step.clip(gradient_squares<Theta>(model, step), model.settings[SETTING_MAX_NORM]);
-    T squares = 0;
-    Theta::each_pack([&](int flat, int shared, bool is_weight) {
-        Pack<PACK> moments[MOMENTS], theta = pack_at(model.shared + shared);
-        const Pack<PACK> gradient = pack_at(model.gradient + shared);
-#pragma unroll
-        for (int m = 0; m < MOMENTS; ++m) moments[m] = pack_at(model.moments + m * model.moment_stride + flat);
-#pragma unroll
-        for (int i = 0; i < PACK; ++i) {
-            T own[MOMENTS];
-#pragma unroll
-            for (int m = 0; m < MOMENTS; ++m) own[m] = moments[m].at[i];
-            if (is_weight) squares += theta.at[i] * theta.at[i];
-            theta.at[i] = updated<Optimizer>(step, theta.at[i], is_weight, gradient.at[i], own, 1);
-#pragma unroll
-            for (int m = 0; m < MOMENTS; ++m) moments[m].at[i] = own[m];
-        }
-#pragma unroll
-        for (int m = 0; m < MOMENTS; ++m) pack_at(model.moments + m * model.moment_stride + flat) = moments[m];
-        pack_at(model.shared + shared) = theta;
-    });
-    if (PENALISED) model.squares += model.plan[PLAN_LOSS_WEIGHT] * squares;
-}

@@ -1,69 +1,115 @@
-"""`fused`: the recorded step as one kernel. A block trains a model, on chip, for many steps a launch."""
+"""`fused`: the recorded step as kernels of our own, in the form that rules.py chooses."""
 
 from __future__ import annotations
 
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import cupy
 import numpy as np
 
 from gpunn.engines.cuda.base import GpuEngine
-from gpunn.engines.cuda.feed import read_back
-from gpunn.engines.cuda.fused.rules import current_limits, steps_per_launch
-from gpunn.engines.cuda.fused.source import KERNEL, THREADS, program_for
+from gpunn.engines.cuda.capture import Graphs
+from gpunn.engines.cuda.feed import DeviceFeed, read_back
+from gpunn.engines.cuda.fused import rules, spread
+from gpunn.engines.cuda.fused.arguments import Struct, launcher, stack_argument
+from gpunn.engines.cuda.fused.source import Variant
+from gpunn.engines.cuda.fused.tiling import THREADS
 from gpunn.engines.ops import Task, Total
-from gpunn.layers import dropout
-from gpunn.layers.architecture import Array
+from gpunn.layers.parameters import Array
 
-_NULL = np.uintp(0)
-
-
-@lru_cache(maxsize=128)
-def _module(source: str) -> Any:
-    return cupy.RawModule(code=source, options=("--std=c++17",), name_expressions=[KERNEL])
+_STEPS_PER_GRAPH = 64
 
 
-def _table(values: Array, scaling: Array) -> list[Any]:
-    """The kernel's arguments for the inputs or the targets, which it reads where they lie."""
-    strides = (*values.strides, 0)[:2]
-    steps = (np.int64(stride // values.itemsize) for stride in strides)
-    return [values, *steps, _NULL if scaling is None else cupy.asarray(scaling, np.float64, order="C")]
+class _OneBlock:
+    """One launch takes many steps."""
+
+    def __init__(self, task: Task, feed: DeviceFeed, limits: rules.Limits) -> None:
+        stack, design = task.stack, rules.block_design(task, limits)
+        assert design is not None
+        self.kernels, self._feed = [design.kernel], feed
+        self.steps_per_call = rules.steps_per_launch(task, "block", limits)
+        self.totals = cupy.zeros((stack.models, len(Total), 1))
+        gradient = None if design.gradient_on_chip else cupy.empty_like(stack.parameters)
+        self._stack = stack_argument(task, feed, gradient, self.totals)
+        longest = min(self.steps_per_call, task.steps)
+        self._steps = cupy.empty((stack.models, longest, Variant.of(task).step_bytes), np.uint8)
+        self._running = cupy.zeros((stack.models, THREADS, 4), stack.dtype)
+        self._launch = launcher(design.kernel, (stack.models,))
+
+    def submit(self, first_step: int, n_steps: int) -> None:
+        if first_step == 0:
+            self._feed.rewind()
+        end = first_step + n_steps
+        for first in range(first_step, end, self.steps_per_call):
+            span = np.int32(first), np.int32(min(self.steps_per_call, end - first))
+            self._launch((self._stack.value, self._steps, self._running, *span))
+
+
+def _call_each(calls: Sequence[Callable[[], None]]) -> None:
+    for call in calls:
+        call()
+
+
+class _Spread:
+    """A few launches take one step, and a CUDA graph replays many of those."""
+
+    def __init__(self, task: Task, feed: DeviceFeed, limits: rules.Limits) -> None:
+        stack, design = task.stack, rules.spread_design(task, limits)
+        by_rows = design.row_launches(task.batch, stack.models)
+        by_patches = design.update_launches(task.batch, stack.models)
+        self.kernels = [launch.kernel for launch in by_rows + by_patches]
+        self.steps_per_call = rules.steps_per_launch(task, "spread", limits)
+        if self.steps_per_call > _STEPS_PER_GRAPH:
+            self.steps_per_call -= self.steps_per_call % _STEPS_PER_GRAPH
+        self._feed, self._graphs, self._all_reduce = feed, Graphs(), stack.all_reduce
+
+        self.totals = cupy.zeros((stack.models, len(Total), max(by_rows[-1].grid[0], design.patch_count)))
+        self._gradient = cupy.zeros_like(stack.parameters) if len(by_patches) > 1 else None
+        self._stack = stack_argument(task, feed, self._gradient, self.totals)
+        rows = spread.saved_rows(task.batch)
+        saved = cupy.zeros((stack.models, rows, design.width), stack.dtype)
+        saved[:, :, 0].fill(1)
+        now = cupy.zeros((stack.models, Variant.of(task).step_bytes), np.uint8)
+        rates = cupy.asarray([parameter.rate for parameter in stack.layout.parameters], stack.dtype)
+        norms = cupy.zeros((stack.models, design.patch_count))
+        table = cupy.asarray(design.patches())
+        self._patches = Struct(table, rates, saved, rows, design.width, now, norms, feed.cursor)
+
+        row_arguments = self._stack.value, saved, np.int32(rows), feed.cursor, now
+        patch_arguments = self._stack.value, self._patches.value
+        self._step = [partial(launcher(*launch), row_arguments) for launch in by_rows]
+        self._step += [partial(launcher(*launch), patch_arguments) for launch in by_patches]
+        self._until_gradient = len(by_rows) + 1
+
+    def submit(self, first_step: int, n_steps: int) -> None:
+        if first_step == 0:
+            self._feed.rewind()
+            self.totals.fill(0)
+        if self._all_reduce:  # which stays out of the graphs, as a capture can fail on one rank alone
+            for _ in range(n_steps):
+                self._graphs.launch("gradient", partial(_call_each, self._step[: self._until_gradient]))
+                self._all_reduce(self._gradient)
+                self._graphs.launch("update", partial(_call_each, self._step[self._until_gradient :]))
+            return
+        for done in range(0, n_steps, _STEPS_PER_GRAPH):
+            count = min(_STEPS_PER_GRAPH, n_steps - done)
+            self._graphs.launch(count, partial(_call_each, self._step * count))
 
 
 class Fused(GpuEngine):
     skips_stopped = True
 
     def __init__(self, task: Task) -> None:
-        stack, limits = task.stack, current_limits()
-        self.program = program = program_for(task, limits.shared_bytes)
-        self.kernel = _module(program.source).get_function(KERNEL)
-        self.kernel.max_dynamic_shared_size_bytes = program.shared_bytes
-        self.steps_per_call = steps_per_launch(task, program, limits)
         super().__init__(task)
-        feed = self.feed
-        self._totals = cupy.zeros((stack.models, len(Total)))
-        masks = [_NULL, _NULL]
-        if stack.dropout is not None and stack.dropout.any():
-            gains = (1 / (1 - stack.dropout)).astype(stack.dtype)
-            masks = [cupy.asarray(table, order="C") for table in (dropout.thresholds(stack.dropout), gains)]
-        self._arguments = (
-            *_table(feed.X[0], stack.input_scaling),
-            *_table(feed.targets, stack.target_scaling),
-            *[feed.order, feed.weights if feed.weighted else _NULL],
-            *[np.int32(len(feed.order)), np.int32(task.batch), feed.plan],
-            *[cupy.asarray(stack.settings, order="C"), *masks, np.float64(stack.architecture.loss_parameter)],
-            *[stack.parameters, stack.moments],
-            cupy.zeros((stack.models, program.global_gradient), stack.dtype),
-            *[cupy.zeros((stack.models, 2, THREADS)), self._totals],
-        )
+        limits = rules.current_limits()
+        self.form, _ = rules.choose(task, limits, rules.measured_costs())
+        self.launches = (_OneBlock if self.form == "block" else _Spread)(task, self.feed, limits)
+        self.steps_per_call = self.launches.steps_per_call
 
     def run(self, first_step: int, n_steps: int) -> None:
         for first, count in self.feed.spans(first_step, n_steps):
-            if first == 0:
-                self.feed.rewind()
-            arguments = (*self._arguments, np.int32(first), np.int32(count))
-            self.kernel((len(self._totals),), (THREADS,), arguments, shared_mem=self.program.shared_bytes)
+            self.launches.submit(first, count)
 
     def _read_totals(self) -> Array:
-        return read_back(self._totals)
+        return read_back(self.launches.totals).sum(axis=2)

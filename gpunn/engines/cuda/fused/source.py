@@ -1,26 +1,39 @@
-"""The ops as lines of CUDA: recording the step gives the source of the `fused` kernel. Needs no device.
-
-A buffer is a NumPy array that is never read. It stands for a piece of shared memory, so that the
-slices and transposes which backprop takes of it turn into offsets and steps.
-"""
+"""Stages as lines of CUDA, for both forms of `fused`: each is a call into kernels/. Needs no device."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
+from gpunn.engines.cuda.fused import tiling
+from gpunn.engines.cuda.fused.stages import STYLE, AddSlices, GradientSum, Stage, Stages
 from gpunn.engines.cuda.source import source
-from gpunn.engines.ops import Task
-from gpunn.layers import backprop
-from gpunn.layers.architecture import Array, Layout
+from gpunn.engines.ops import Plan, Task
+from gpunn.engines.program import (
+    Constant,
+    DropoutMask,
+    Gather,
+    Map,
+    Operand,
+    Product,
+    Program,
+    SoftmaxLoss,
+    TotalSum,
+    TransposedProduct,
+    UnitSum,
+    Update,
+    Value,
+    Vector,
+)
+from gpunn.engines.recorder import record
+from gpunn.formulas.formula import Formula
+from gpunn.formulas.printers.cuda import device_function
+from gpunn.layers.parameters import Layout
+from gpunn.layers.steps import training_step
 
-THREADS = 256
-KERNEL = "train<Net>"
 STORED_TYPES = {
     "bool": "bool",
     "int8": "signed char",
@@ -35,239 +48,256 @@ STORED_TYPES = {
     "float32": "float",
     "float64": "double",
 }
-_WARPS, _SCHEDULERS = THREADS // 32, 4
-_PACK_BYTES = 16
-_TILES = {"float32": (64, 32), "float64": (64, 32, 16)}  # at least a pack for each of 8 lanes
-_TILE_OVERHEAD = 16  # a tile's barriers, counted as rows
-_HELD_INPUTS, _HELD_TARGETS = 16, 4  # values of the next tile in each thread's registers
-_FILES = (
-    *("activations.cuh", "dropout.cuh", "gather.cuh", "losses.cuh", "optimizers.cuh"),
-    *(f"fused_{name}.cuh" for name in ("block", "product", "layers", "gather", "update")),
-    "fused_train.cu",
-)
+STACK_FIELDS = 25  # of `Stack` in kernels/fused_block.cuh, 8 bytes each
+RESERVED_BYTES = 256  # of shared memory, for `block_reduce`
+ROW_FILES = "dropout.cuh", "gather.cuh", "softmax.cuh", "fused_rows.cuh", "fused_gather.cuh"
+_HELD_INPUTS, _HELD_TARGETS = 16, 4  # values of a row in each thread's registers
+_SOFTMAX_INSTRUCTIONS, _GATHER_INSTRUCTIONS = 60, 8  # for each unit
 
 
 @dataclass(frozen=True)
 class Variant:
     """All of a task that is compiled in. Rates, strides and the numbers of rows and models are arguments."""
 
+    program: Program
     layout: Layout
-    activations: tuple[str, ...]
-    loss: str
     dtype: str
-    optimizer: tuple[str, int, bool, bool]  # its name, its moments, and whether it penalises and clips
-    drops: tuple[bool, ...]
     stored: tuple[str, str]  # the dtypes of the inputs and of the targets
     scaled: tuple[bool, bool]  # likewise
     labels: bool
 
     @classmethod
     def of(cls, task: Task) -> Variant:
-        stack, data, architecture = task.stack, task.data, task.stack.architecture
-        assert stack.optimizer is not None
+        stack, data = task.stack, task.data
         return cls(
+            record(training_step, stack, STYLE),
             stack.layout,
-            architecture.activations,
-            architecture.loss,
             stack.dtype.name,
-            (stack.optimizer, len(stack.moments), stack.penalised, stack.clipped),
-            tuple(stack.drops(layer) for layer in range(1, architecture.depth)),
             (data.X.dtype.name, data.targets.dtype.name),
             (stack.input_scaling is not None, stack.target_scaling is not None),
             data.targets.ndim == 1,
         )
 
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.dtype).itemsize
 
-@dataclass(frozen=True)
-class Program:
+    @property
+    def pack(self) -> int:
+        return 16 // self.itemsize
+
+    @property
+    def step_bytes(self) -> int:
+        """Of a `Step`: the plan's columns and the key, in whole packs."""
+        return -(-(len(Plan) + 1) // self.pack) * 16
+
+    def input_table(self, columns: int | None = None) -> str:
+        width, stored = self.program.inputs.units, STORED_TYPES[self.stored[0]]
+        return template("Table", stored, width, columns or width, _HELD_INPUTS, self.scaled[0], False)
+
+    def target_table(self) -> str:
+        width, stored = self.program.targets.units, STORED_TYPES[self.stored[1]]
+        return template("Table", stored, width, width, _HELD_TARGETS, self.scaled[1], self.labels)
+
+    def source(self, tile: int, files: Iterable[str], printed: str, **constants: int) -> str:
+        """The last file says where in it the printed code goes."""
+        constants |= {"THREADS": tiling.THREADS, "TILE": tile}
+        constants |= {"STEP_BYTES": self.step_bytes, "STACK_BYTES": 8 * STACK_FIELDS}
+        lines = [f"using T = {STORED_TYPES[self.dtype]};"]
+        lines += [f"constexpr int {name} = {value};" for name, value in constants.items()]
+        code = source("pack.cuh", "primitives.cuh", "fused_block.cuh", "fused_product.cuh", *files)
+        return "\n".join([*lines, code.replace('#include "printed"', printed)])
+
+
+class Kernel(NamedTuple):
     source: str
-    tile: int  # rows
-    shared_bytes: int
-    global_gradient: int  # its length for one model; 0 where it lies in shared memory
-    ops: int  # in a step
+    name: str
+    shared_bytes: int  # dynamic
+    cycles: float  # of one block, on one tile
+    barriers: int  # likewise
+    traffic: int = 0  # likewise: the bytes to and from global memory, in the spread form
 
 
-def _template(name: str, *arguments: object) -> str:
+def template(name: str, *arguments: object) -> str:
     return f"{name}<{', '.join(str(a).lower() if isinstance(a, bool) else str(a) for a in arguments)}>"
 
 
-def _register_tile(rows: int, columns: int, heights: Sequence[int], widths: Sequence[int]) -> tuple[int, ...]:
-    """The sums that a lane keeps, high and wide, and the warps' worth of work that the product then is."""
-
-    def parts(height: int, width: int) -> int:
-        return math.ceil(rows / (4 * height)) * math.ceil(columns / (8 * width))
-
-    def cost(shape: tuple[int, int]) -> int:
-        """Large tiles load less for each multiplication, and small ones keep every scheduler at work."""
-        return math.ceil(parts(*shape) / _SCHEDULERS) * (math.prod(shape) + 2 * sum(shape))
-
-    best = min(itertools.product(heights, widths), key=cost)
-    return (*best, parts(*best))
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
-class SourceOps:
-    """Every op before `update` runs once for each tile of a batch."""
+def struct(name: str, members: Iterable[str]) -> str:
+    return "\n".join([f"struct {name} {{", *indented(members), "};\n"])
 
-    def __init__(self, variant: Variant, tile: int, gradient_on_chip: bool) -> None:
-        self._variant, self._tile, self._gradient_on_chip = variant, tile, gradient_on_chip
-        self._pack = _PACK_BYTES // np.dtype(variant.dtype).itemsize
-        self._starts: dict[int, tuple[Array, str, int]] = {}
-        self._used = {"shared": 0, "gradient": 0}
-        self._prepare: list[str] = []
-        self._take_tile: list[str] = []
-        self._end_step: list[str] = []
-        self._ops = self._next_warp = 0
-        self.theta, self.gradient = self._weights("shared"), self._weights("gradient")
-        self._used["shared"] += self._used["gradient"] if gradient_on_chip else 0
-        sizes = variant.layout.sizes
-        self.inputs, self._targets = self._with_ones(sizes[0]), self._values(sizes[-1])
-        self._spare: list[Array] = []
-        # Since the last barrier. The previous step's update may still be at work when a tile begins.
-        self._read = {id(gradient.base) for gradient in self.gradient}
-        self._written = {id(theta.base) for theta in self.theta}
 
-    def _buffer(self, space: str, lines: int, length: int) -> Array:
-        """Lines lie an odd number of packs apart, which keeps products free of bank conflicts."""
-        buffer = np.empty((1, lines, (math.ceil(length / self._pack) | 1) * self._pack), self._variant.dtype)
-        self._starts[id(buffer)] = buffer, space, self._used[space]
-        self._used[space] += buffer.size
-        return buffer[:, :, :length]
+def update_rule(update: Update) -> str:
+    """The `Rule` of kernels/fused_update.cuh."""
+    moments = [f"moments[{number}][i]" for number in range(update.moments)]
+    columns = [
+        f"plan[PLAN_{column.name}]" if isinstance(column, Plan) else f"settings[SETTING_{column.name}]"
+        for column in update.columns
+    ]
+    arguments = ", ".join(["theta, weight, g, rate", *moments, *columns, "theta", *moments])
+    members = [
+        f"static constexpr int MOMENTS = {update.moments};",
+        f"static constexpr bool PENALISED = {update.penalised:d}, CLIPPED = {update.clipped:d};",
+        "static __device__ __forceinline__ void apply(",
+        "    T& theta, T weight, T g, T rate, FullPack* moments, int i, const T* plan, const T* settings) {",
+        f"    update_formula({arguments});",
+        "}",
+    ]
+    return device_function(update.formula, "update_formula") + struct("Rule", members)
 
-    def _weights(self, space: str) -> list[Array]:
+
+class Printer:
+    """Prints what a block does with one tile, and counts its cycles. Buffer n is the variable vn."""
+
+    def __init__(self, variant: Variant, stages: Stages, tile: int, through_l2: bool) -> None:
+        self._variant, self._stages, self._tile, self._through_l2 = variant, stages, tile, through_l2
+        self._formulas: dict[Formula, str] = {}
+        self._declared: set[int] = set()
+        self._lines: list[str] = []
+        self._next_warp = 0
+        self.cycles = 0.0
+
+    def on_chip(self, buffer: int, start: int) -> tuple[str, str]:
+        """The type and the initialiser of a buffer in shared memory."""
+        matrix = template("Matrix", "TILE", self._stages.units[buffer], self._stages.stride(buffer))
+        return matrix, f"{{tile.shared + TILE * {start}}}"
+
+    def declare(self, buffer: int, matrix: str, initialiser: str) -> None:
+        self._declared.add(buffer)
+        self._lines.append(f"const {matrix} v{buffer}{initialiser};")
+
+    def net(self, phases: list[list[Stage]], members: list[str]) -> str:
+        """The formulas, and the struct `Net` with these members and `take_tile`."""
+        for number, phase in enumerate(phases):
+            self._lines += ["__syncthreads();"] if number else []
+            self._next_warp = 0
+            for place, stage in enumerate(phase):
+                if any(earlier.writes & stage.reads for earlier in phase[:place]):
+                    self._lines.append("__syncwarp();")
+                self._lines += self._stage(stage)
+        head = (
+            "template <class Feed> static __device__ __forceinline__ void take_tile(Tile& tile, Feed& feed) {"
+        )
+        functions = "".join(device_function(formula, name) for formula, name in self._formulas.items())
+        return functions + struct("Net", [*members, head, *indented(self._lines), "}"])
+
+    def _stage(self, stage: Stage) -> list[str]:
+        stages, op = self._stages, stage.op
+        match op:
+            case Gather():
+                units = sum(stages.units[buffer] for buffer in stage.writes)
+                self._count_by_row(units, 1, _GATHER_INSTRUCTIONS)
+                x = f"v{stages.inputs.buffer}" if stages.inputs.buffer in stage.writes else "nullptr"
+                return [f"feed.gather({x}, v{stages.targets.buffer}, v{stages.row_weights.buffer});"]
+            case SoftmaxLoss():
+                self._count_by_row(op.u.units, 1, _SOFTMAX_INSTRUCTIONS)
+                values = op.u, op.targets, op.delta, stages.row_weights
+                return [f"take_softmax_loss(tile, {', '.join(f'v{value.buffer}' for value in values)});"]
+            case GradientSum():
+                return [self._gradient_sum(op)]
+            case Map():
+                return self._map(op)
+        call = self._add_slices(op, stage) if isinstance(op, AddSlices) else self._product(op, stage)
+        body = [f"v{op.out.buffer}.store(row, unit, result);"] if op.out.buffer in self._declared else []
+        body += self._map_body(stage.epilogue, self._variant.pack, op.out) if stage.epilogue else []
+        return [f"{call}, [&](int row, int unit, FullPack result) {{", *indented(body), "});"]
+
+    def _count_by_row(self, units: int, width: int, instructions: int) -> None:
+        self.cycles += tiling.by_row_cycles(units, self._tile, width, instructions)
+
+    def _take_warps(self, chosen: tiling.Tiling) -> int:
+        first, self._next_warp = self._next_warp, (self._next_warp + chosen.parts) % tiling.WARPS
+        self.cycles += chosen.cycles
+        return first
+
+    def _vector(self, parameter: int, buffer: str = "parameters") -> str:
+        """A vector, or the biases of a Θ."""
         layout = self._variant.layout
-        layers = zip(layout.shapes, itertools.pairwise(layout.sizes))
-        return [self._buffer(space, *shape).mT[:, :units, : 1 + inputs] for shape, (inputs, units) in layers]
+        matrix = template("Matrix", 1, layout.parameters[parameter].units, 0)
+        return f"{matrix}{{tile.{buffer} + {layout.offsets[parameter]}}}"
 
-    def _values(self, units: int) -> Array:
-        return self._buffer("shared", units, self._tile)
+    def _weights(self, parameter: int, buffer: str = "parameters") -> str:
+        layout = self._variant.layout
+        theta, stride = layout.parameters[parameter], layout.shapes[parameter][1]
+        matrix = template("Matrix", theta.inputs, theta.units, stride)
+        return f"{matrix}{{tile.{buffer} + {layout.offsets[parameter] + stride}}}"
 
-    def _with_ones(self, units: int) -> Array:
-        h = self._values(1 + units)
-        self._prepare.append(f"fill_ones({self._matrix(h)});")
-        return h
+    def _product(self, op: Product | TransposedProduct, stage: Stage) -> str:
+        transposed = isinstance(op, TransposedProduct)
+        operand = op.delta if isinstance(op, TransposedProduct) else op.h
+        epilogue = tiling.instructions(stage.epilogue.formula) if stage.epilogue else 1
+        shape = op.out.units, operand.units, self._tile, self._variant.pack
+        chosen = tiling.product_tiling(*shape, transposed, self._through_l2, epilogue)
+        product = template("Product", transposed, *chosen.lanes, self._take_warps(chosen))
+        bias = "Filled<0>()" if transposed else self._vector(op.parameter)
+        return f"{product}::run({self._weights(op.parameter)}, {bias}, v{operand.buffer}"
 
-    def _result(self, units: int) -> Array:
-        for number, spare in enumerate(self._spare):
-            if spare.shape[1] >= units:
-                return self._spare.pop(number)[:, :units]
-        return self._values(units)
+    def _add_slices(self, op: AddSlices, stage: Stage) -> str:
+        self._count_by_row(
+            op.out.units, 1, tiling.instructions(stage.epilogue.formula) if stage.epilogue else 1
+        )
+        return f"add_slices<Slices>({self._vector(op.parameter)}, tile.saved"
 
-    def _locate(self, view: Array) -> tuple[str, int]:
-        buffer, space, start = self._starts[id(view.base)]
-        return space, start + (view.ctypes.data - buffer.ctypes.data) // view.itemsize
+    def _gradient_sum(self, op: GradientSum) -> str:
+        shape = op.h.units if op.h else 1, op.delta.units, self._tile, self._variant.pack
+        chosen = tiling.outer_product_tiling(*shape)
+        function = template("outer_product", *chosen.lanes, self._take_warps(chosen))
+        h = f"v{op.h.buffer}" if op.h else "Filled<1>()"
+        gradient = (self._weights if op.h else self._vector)(op.parameter, "gradient")
+        return f"{function}({h}, v{op.delta.buffer}, {gradient}, tile.first_row > 0);"
 
-    def _matrix(self, view: Array) -> str:
-        space, offset = self._locate(view)
-        steps = (stride // view.itemsize for stride in view.strides[1:])
-        return f"{_template('Matrix', *view.shape[1:], *steps)}{{model.{space} + {offset}}}"
-
-    def _wait_for(self, reads: Sequence[Array], writes: Sequence[Array]) -> None:
-        """A barrier, if an op since the last one is in the way of the next."""
-        read, written = ({id(view.base) for view in views} for views in (reads, writes))
-        if (read | written) & self._written or written & self._read:
-            self._take_tile.append("__syncthreads();")
-            self._read, self._written, self._next_warp = set(), set(), 0
-        self._read |= read
-        self._written |= written
-
-    def _call(self, function: str, *arguments: Array) -> None:
-        spelled = (a if isinstance(a, str) else self._matrix(a) for a in arguments)
-        self._take_tile.append(f"{function}({', '.join(spelled)});")
-        self._ops += 1
-
-    def gather(self) -> None:
-        self._wait_for([], [self.inputs, self._targets])
-        self._call("gather", "model, feed", self.inputs[:, 1:], self._targets)
-
-    def product(self, a: Array, b: Array, out: Array = None) -> Array:
-        # What outlives a tile is a sum over the batch's rows, which each later tile adds to.
-        adds = "false" if out is None else "model.first_row > 0"
-        out = self._result(a.shape[1]) if out is None else out
-        # Where an operand's packs run along the sum, a lane may take any number of its lines.
-        heights = (1, 2, 3, 4) if a.strides[2] == a.itemsize else (1, 2, 4)
-        widths = (1, 2, 3, 4, 5) if b.strides[1] == b.itemsize else range(self._pack, 5, self._pack)
-        height, width, parts = _register_tile(out.shape[1], out.shape[2], heights, widths)
-        self._wait_for([a, b], [out])
-        self._call(_template("product", height, width, self._next_warp), a, b, out, adds)
-        self._next_warp = (self._next_warp + parts) % _WARPS
-        return out
-
-    def _on_layer(self, function: str, layer: int) -> str:
-        activation, drops = self._variant.activations[layer - 1], self._variant.drops[layer - 1]
-        return _template(function, f"activation::{activation}", layer, drops)
-
-    def activate(self, layer: int, u: Array) -> Array:
-        h = self._with_ones(u.shape[1])
-        self._wait_for([u], [h])
-        self._call(self._on_layer("activate", layer), "model", u, h[:, 1:])
-        return h
-
-    def loss(self, u: Array) -> Array:
-        self._wait_for([u], [self._targets])
-        self._call(f"take_loss<loss::{self._variant.loss}>", "model", u, self._targets)
-        self._spare.append(u.base[:, :, : self._tile])
-        return self._targets
-
-    def times_slope(self, layer: int, error: Array, u: Array, h: Array) -> Array:
-        self._wait_for([error], [u])
-        self._call(self._on_layer("times_slope", layer), "model", error, u)
-        self._spare.append(error.base[:, :, : self._tile])
-        return u
-
-    def update(self) -> None:
-        name, *options = self._variant.optimizer
-        self._end_step.append(f"{_template('update', 'Theta', f'optimizer::{name}', *options)}(model);")
-        self._ops += 1
-
-    def _declarations(self) -> list[str]:
-        variant, layout = self._variant, self._variant.layout
-        layers = [
-            _template("Layer", start, columns, self._locate(theta)[1], theta.strides[2] // theta.itemsize)
-            for start, (_, columns), theta in zip(layout.offsets, layout.shapes, self.theta)
-        ]
-        inputs = _template("Table", "X", layout.sizes[0], _HELD_INPUTS, variant.scaled[0], False)
-        targets = _template("Table", "Y", layout.sizes[-1], _HELD_TARGETS, variant.scaled[1], variant.labels)
+    def _map(self, op: Map) -> list[str]:
+        width = self._stages.width(op)
+        self._count_by_row(op.units, width, tiling.instructions(op.formula))
+        sums = [output.value.buffer for output in op.outputs if isinstance(output, UnitSum)]
         return [
-            *(f"using {name} = {STORED_TYPES[dtype]};" for name, dtype in zip("XY", variant.stored)),
-            f"using Inputs = {inputs};",
-            f"using Targets = {targets};",
-            f"using Theta = {_template('Parameters', layout.size, *layers)};",
-            f"static constexpr int WEIGHTS = {self._used['gradient']}, SHARED = {self._used['shared']};",
-            f"static constexpr int HIDDEN_LAYERS = {len(variant.activations)};",
-            f"static constexpr bool GRADIENT_ON_CHIP = {int(self._gradient_on_chip)};",
+            *(f"T sum{buffer} = 0;" for buffer in sums),
+            f"each_unit<{op.units}, {width}>([&](int row, int unit) {{",
+            *indented(self._map_body(op, width)),
+            "});",
+            *(f"store_sum(v{buffer}, sum{buffer});" for buffer in sums),
         ]
 
-    def program(self) -> Program:
-        members = self._declarations()
-        for signature, body in (
-            ("prepare(Model& model)", self._prepare),
-            ("take_tile(Model& model, Feed<Inputs, Targets>& feed)", self._take_tile),
-            ("end_step(Model& model)", self._end_step),
-        ):
-            members += [f"static __device__ __forceinline__ void {signature} {{"]
-            members += [*(f"    {line}" for line in body), "}"]
-        lines = [
-            f"using T = {STORED_TYPES[self._variant.dtype]};",
-            f"constexpr int THREADS = {THREADS}, TILE = {self._tile};",
-            source(*_FILES),
-            *["struct Net {", *(f"    {member}" for member in members), "};\n"],
-        ]
-        shared_bytes = 8 * _WARPS + self._used["shared"] * np.dtype(self._variant.dtype).itemsize
-        global_gradient = 0 if self._gradient_on_chip else self._used["gradient"]
-        return Program("\n".join(lines), self._tile, shared_bytes, global_gradient, self._ops)
+    def _load(self, operand: Operand, op: Map, width: int) -> str:
+        """An operand of one unit is loaded once for the pack."""
+        count, unit = (1, "0") if operand.units == 1 else (width, "unit")
+        unit += f" % {operand.units}" if 1 < operand.units < op.units else ""
+        match operand:
+            case Value():
+                return f"v{operand.buffer}.load<{count}>(row, {_shifted(unit, operand.start)})"
+            case Vector():
+                return f"{self._vector(operand.parameter)}.load<{count}>(0, {unit})"
+            case DropoutMask():
+                return f"dropout_masks<{count}>(tile, {operand.layer}, row, {unit})"
+        assert isinstance(operand, Constant) and operand.name == "loss_parameter"
+        return f"pack_at<{count}>(tile.stack.loss_parameter + {unit})"
+
+    def _map_body(self, op: Map, width: int, result: Value | None = None) -> list[str]:
+        lines, arguments = [], []
+        for number, operand in enumerate(op.operands):
+            loaded = "result" if operand == result else self._load(operand, op, width)
+            lines.append(f"const auto in{number} = {loaded};")
+            arguments.append(f"in{number}[{0 if operand.units == 1 else 'i'}]")
+        outputs = [f"out{number}" for number in range(len(op.outputs))]
+        name = self._formulas.setdefault(op.formula, f"formula{len(self._formulas)}")
+        call = f"{name}({', '.join([*arguments, *(f'{out}[i]' for out in outputs)])});"
+        lines.append(f"Pack<T, {width}> {', '.join(f'{out} = {{}}' for out in outputs)};")
+        lines += ["#pragma unroll", f"for (int i = 0; i < {min(width, op.units)}; ++i) {call}"]
+        for out, output in zip(outputs, op.outputs):
+            total = f"pack_sum<{op.units}>({out}, unit)"
+            if isinstance(output, Value):
+                lines.append(f"v{output.buffer}.store(row, {_shifted('unit', output.start)}, {out});")
+            elif isinstance(output, UnitSum):
+                assert output.value.units == 1, "only the inputs' error sums every n-th unit"
+                lines.append(f"sum{output.value.buffer} += {total};")
+            else:
+                assert isinstance(output, TotalSum)
+                lines.append(f"tile.add_loss({total}, *v{self._stages.row_weights.buffer}.address(row, 0));")
+        return lines
 
 
-@lru_cache(maxsize=256)
-def _record(variant: Variant, tile: int, gradient_on_chip: bool) -> Program:
-    ops = SourceOps(variant, tile, gradient_on_chip)
-    backprop.training_step(ops)
-    return ops.program()
-
-
-def program_for(task: Task, shared_bytes: int) -> Program:
-    """The best program that needs no more shared memory than this; if there is none, the smallest."""
-    variant, tiles = Variant.of(task), _TILES[task.stack.dtype.name]
-    by_cost = sorted(tiles, key=lambda tile: math.ceil(task.batch / tile) * (tile + _TILE_OVERHEAD))
-    programs = (_record(variant, tile, on_chip) for on_chip in (True, False) for tile in by_cost)
-    fitting = next((program for program in programs if program.shared_bytes <= shared_bytes), None)
-    return fitting or _record(variant, min(tiles), False)
+def _shifted(unit: str, start: int) -> str:
+    return f"{start} + {unit}" if start else unit

@@ -1,0 +1,232 @@
+"""The spread form: blocks of a few rows find every δ, then blocks of a few weights move them.
+
+Rows are independent until the gradient is summed, so the end of a kernel is the only barrier between blocks.
+What one kernel leaves for the next lies side by side in the `saved` matrix, (M, rows, width).
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from gpunn.engines.cuda.fused import tiling
+from gpunn.engines.cuda.fused.source import (
+    RESERVED_BYTES,
+    ROW_FILES,
+    Kernel,
+    Printer,
+    Variant,
+    struct,
+    template,
+    update_rule,
+)
+from gpunn.engines.cuda.fused.stages import GradientSum, Stages, allocate, odd_stride
+from gpunn.engines.program import Product, TransposedProduct
+from gpunn.layers.parameters import Array
+
+MOST_MODELS = 65535  # a grid's height
+ONES = 32  # the first columns of `saved`; every value starts at a multiple of this, and so on 128 bytes
+ROW_MULTIPLE = 64  # of `saved`: what a block of the update loads at a time, at most
+
+_TILES = 4, 8, 16
+_SLICE_TILE, _SLICE_INPUTS, _MOST_SLICES = 8, 128, 16
+_SLICED_BYTES = 256 << 10  # reading so many weights takes a block longer than one more launch does
+_GATHER_LOADS = 3  # that wait for each other: the step, the row's number, the row
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, int, int]
+
+
+class _Slicing(NamedTuple):
+    count: int
+    inputs: int  # in each
+
+    @classmethod
+    def of(cls, inputs: int, pack: int) -> _Slicing:
+        count = min(_MOST_SLICES, math.ceil(inputs / _SLICE_INPUTS))
+        each = math.ceil(inputs / (count * 4 * pack)) * 4 * pack
+        return cls(math.ceil(inputs / each), each)
+
+
+class Spread:
+    """The kernels of a step. `patch_packs` is how many packs of inputs a lane of the update takes."""
+
+    def __init__(self, variant: Variant, tile: int, sliced: bool, patch_packs: int, room: int) -> None:
+        self._variant, self._tile, self._patch_packs = variant, tile, patch_packs
+        self._stages = stages = Stages(variant.program, variant.pack, sliced)
+        self._slicing = _Slicing.of(stages.inputs.units, variant.pack) if sliced else None
+        self._phases = stages.phases(with_sums=False)
+        self._starts, self._row_size = allocate(stages, self._phases, room / (tile * variant.itemsize))
+        self._patch_shape = 4 * patch_packs * variant.pack, 8 * variant.pack
+        self._lay_out_saved()
+
+    def _lay_out_saved(self) -> None:
+        """It also takes the values for which shared memory has no room."""
+        stages, end = self._stages, ONES
+        read = {buffer for stage in stages.stages for buffer in stage.reads if buffer >= 0}
+        sliced = {stages.inputs.buffer} if self._slicing else set()
+        self._columns: dict[int, int] = {}
+        for buffer in sorted(stages.summed | sliced | (read - self._starts.keys())):
+            self._columns[buffer] = end
+            end += math.ceil(stages.units[buffer] / ONES) * ONES
+        self._parts_column = end
+        parts = self._slicing.count * self._variant.layout.shapes[0][1] if self._slicing else 0
+        self.width = end + math.ceil(parts / ONES) * ONES
+
+    @cached_property
+    def rows_kernel(self) -> Kernel:
+        variant, stages = self._variant, self._stages
+        printer = Printer(variant, stages, self._tile, through_l2=True)
+        for buffer in sorted(self._starts.keys() | self._columns.keys()):
+            places = [printer.on_chip(buffer, self._starts[buffer])] if buffer in self._starts else []
+            if buffer in self._columns:
+                matrix = template("Matrix", "TILE", stages.units[buffer], "SAVED_WIDTH")
+                places.append((matrix, f"{{tile.saved + {self._columns[buffer]}}}"))
+            types, initialisers = zip(*places)
+            both = template("Saved", *types), f"{{{', '.join(initialisers)}}}"
+            printer.declare(buffer, *(both if len(places) > 1 else places[0]))
+        members = [
+            f"using Inputs = {'NoTable' if self._slicing else variant.input_table()};",
+            f"using Targets = {variant.target_table()};",
+        ]
+        printed = (self._slices_struct() if self._slicing else "") + printer.net(self._phases, members)
+        code = variant.source(
+            self._tile, [*ROW_FILES, "fused_spread_rows.cu"], printed, SAVED_WIDTH=self.width
+        )
+        shared_bytes = self._tile * self._row_size * variant.itemsize
+        cycles = printer.cycles + _GATHER_LOADS * tiling.L2_LATENCY
+        products = [s.op for s in stages.stages if isinstance(s.op, Product | TransposedProduct)]
+        weights = sum(math.prod(variant.layout.shapes[op.parameter]) for op in products)
+        traffic = (weights + self._tile * self.width) * variant.itemsize
+        return Kernel(code, "spread_rows", shared_bytes, cycles, len(self._phases) + 1, traffic)
+
+    def _slices_struct(self, *members: str) -> str:
+        assert self._slicing
+        layout, inputs = self._variant.layout, self._stages.inputs
+        constants = {
+            "COUNT": self._slicing.count,
+            "SLICE": self._slicing.inputs,
+            "INPUTS": inputs.units,
+            "UNITS": layout.parameters[0].units,
+            "STRIDE": layout.shapes[0][1],
+            "WEIGHTS": layout.offsets[0] + layout.shapes[0][1],
+            "WIDTH": self.width,
+            "INPUTS_COLUMN": self._columns[inputs.buffer],
+            "PARTS_COLUMN": self._parts_column,
+        }
+        return struct(
+            "Slices", [*(f"static constexpr int {k} = {v};" for k, v in constants.items()), *members]
+        )
+
+    @cached_property
+    def slices_kernel(self) -> Kernel:
+        assert self._slicing
+        variant, inputs = self._variant, self._slicing.inputs
+        units, stride = variant.layout.parameters[0].units, odd_stride(inputs, variant.pack)
+        chosen = tiling.product_tiling(units, inputs, _SLICE_TILE, variant.pack, False, True, 1)
+        slices = self._slices_struct(
+            f"using Inputs = {variant.input_table(inputs)};",
+            f"using OnChip = {template('Matrix', 'TILE', inputs, stride)};",
+            f"using Tiling = {template('Product', False, *chosen.lanes, 0)};",
+        )
+        code = variant.source(_SLICE_TILE, [*ROW_FILES, "fused_spread_slices.cu"], slices)
+        cycles = chosen.cycles + _GATHER_LOADS * tiling.L2_LATENCY
+        traffic = (inputs * units + _SLICE_TILE * (2 * inputs + units)) * variant.itemsize
+        return Kernel(code, "spread_slices", _SLICE_TILE * stride * variant.itemsize, cycles, 1, traffic)
+
+    @cached_property
+    def _update_source(self) -> str:
+        inputs, units = self._patch_shape
+        constants = {"PATCH_INPUTS": inputs, "PATCH_UNITS": units, "ROWS_IN_FLIGHT": 8 // self._patch_packs}
+        files = "fused_update.cuh", "fused_spread_update.cu"
+        return self._variant.source(1, files, update_rule(self._stages.update), **constants)
+
+    def _update_kernel(self, batch: int, sums: bool, measures: bool, moves: bool) -> Kernel:
+        packs, pack, rows = self._patch_packs, self._variant.pack, saved_rows(batch)
+        each_row = max((1 + packs) * tiling.GLOBAL_LOAD_CYCLES, packs * pack * pack / tiling.SCHEDULERS)
+        summing = rows * each_row + rows * packs / ROW_MULTIPLE * tiling.L2_LATENCY
+        moved_bytes = (
+            math.prod(self._patch_shape) * self._variant.itemsize * 2 * (1 + self._stages.update.moments)
+        )
+        cycles = 2 * tiling.L2_LATENCY + sums * summing + moves * moved_bytes / tiling.L2_BYTES_PER_CYCLE
+        name = template("spread_update", sums, measures, moves)
+        traffic = sums * rows * sum(self._patch_shape) * self._variant.itemsize + moves * moved_bytes
+        return Kernel(self._update_source, name, 0, cycles, sums + 2 * measures, traffic)
+
+    def row_launches(self, batch: int, models: int) -> list[Launch]:
+        rows = Launch(self.rows_kernel, (math.ceil(batch / self._tile), models, 1))
+        if not self._slicing:
+            return [rows]
+        return [
+            Launch(self.slices_kernel, (math.ceil(batch / _SLICE_TILE), models, self._slicing.count)),
+            rows,
+        ]
+
+    def update_launches(self, batch: int, models: int) -> list[Launch]:
+        """Where processes share the gradient, their all-reduce follows the first."""
+        clipped, reduces = self._stages.update.clipped, self._stages.reduces
+        jobs = [(True, False, True)]
+        if clipped or reduces:
+            measuring = [(False, True, False)] if clipped and reduces else []
+            jobs = [(True, clipped and not reduces, False), *measuring, (False, False, True)]
+        return [Launch(self._update_kernel(batch, *job), (self.patch_count, models, 1)) for job in jobs]
+
+    def _corners(self, one: GradientSum) -> tuple[range, range]:
+        """The first input and the first unit of each of its patches."""
+        inputs, units = self._patch_shape
+        return range(0, one.h.units if one.h else 1, inputs), range(0, one.delta.units, units)
+
+    @cached_property
+    def patch_count(self) -> int:
+        return sum(math.prod(map(len, self._corners(one))) for one in self._stages.sums)
+
+    def patches(self) -> Array:
+        """The table of `Patch` in kernels/fused_spread_update.cu."""
+        layout, tables = self._variant.layout, []
+        for one in self._stages.sums:
+            corners, stride = self._corners(one), layout.shapes[one.parameter][1]
+            inputs, units = (grid.ravel() for grid in np.meshgrid(*corners, indexing="ij"))
+            columns = np.broadcast_arrays(
+                self._columns[one.h.buffer] + inputs if one.h else 0,
+                self._columns[one.delta.buffer] + units,
+                layout.offsets[one.parameter] + (inputs + bool(one.h)) * stride + units,
+                stride,
+                np.minimum(corners[0].stop - inputs, corners[0].step),
+                np.minimum(corners[1].stop - units, corners[1].step),
+                bool(one.h),
+                one.parameter,
+            )
+            tables.append(np.column_stack(columns))
+        return np.concatenate(tables).astype(np.int32)
+
+
+def saved_rows(batch: int) -> int:
+    return math.ceil(batch / ROW_MULTIPLE) * ROW_MULTIPLE
+
+
+_design = lru_cache(maxsize=256)(Spread)
+
+
+def _pays_to_slice(variant: Variant, room: int) -> bool:
+    first, theta = variant.program.ops[1], variant.layout.parameters[0]
+    if not isinstance(first, Product) or theta.inputs <= 2 * _SLICE_INPUTS:
+        return False
+    stride = odd_stride(_Slicing.of(theta.inputs, variant.pack).inputs, variant.pack)
+    fits = _SLICE_TILE * stride * variant.itemsize <= room
+    return fits and theta.inputs * theta.units * variant.itemsize >= _SLICED_BYTES
+
+
+def design(variant: Variant, batch: int, models: int, shared_bytes: int, multiprocessors: int) -> Spread:
+    """The least work for each block that still gives no multiprocessor more than its share of them."""
+    room = shared_bytes - RESERVED_BYTES
+    tile = next((tile for tile in _TILES if math.ceil(batch / tile) * models <= multiprocessors), _TILES[-1])
+    sliced = math.ceil(batch / tile) * models <= multiprocessors and _pays_to_slice(variant, room)
+    small_patches = _design(variant, tile, sliced, 1, room)
+    if small_patches.patch_count * models <= 2 * multiprocessors:
+        return small_patches
+    return _design(variant, tile, sliced, 2, room)
