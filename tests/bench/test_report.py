@@ -123,5 +123,6 @@ def test_each_engine_is_compared_with_its_baseline() -> None:
 @pytest.mark.parametrize("lanes", limit.LANES)
 def test_the_limit_s_loop_does_the_multiply_adds_that_it_counts(lanes: int) -> None:
     memory = np.full(lanes, 2, np.float32)
-    limit.Loop(lanes)._loop(10, memory.ctypes.data)
+    loop = limit.Loop(lanes)  # which owns the machine code
+    loop._loop(10, memory.ctypes.data)
     assert memory.tolist() == [2 + 10 * 2 * 2] * lanes
