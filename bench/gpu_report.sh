@@ -3,29 +3,33 @@
 #
 #   bench/gpu_report.sh FOLDER [--rehearse] [--data TABLES] [STAGE...]
 #
-# Stages: tests sanitizer fashion compare crossover extras (all by default). Each writes FOLDER/STAGE.log,
+# Stages: tests sanitizer fashion compare tune extras (all by default). Each writes FOLDER/STAGE.log,
 # and FOLDER/summary.txt says how each ended. PYTHON names the interpreter (default: python).
 set -u
 
 usage() { sed -n '2,7s/^# \?//p' "$0" >&2; exit 2; }
 
 # Each stage's weight in the time that is left, so what one does not use goes to those after it.
-declare -A weight=([tests]=90 [sanitizer]=40 [fashion]=20 [compare]=270 [crossover]=50 [extras]=40)
+declare -A weight=([tests]=90 [sanitizer]=40 [fashion]=20 [compare]=240 [tune]=80 [extras]=40)
 budget=520 grace=8
 
 [[ $# -ge 1 && $1 != -* ]] || usage
 out=$(realpath -m "$1")
 shift
-rehearse=() data=() slice=() stages=()
+rehearse=() data=() slice=() check=() stages=()
 while (($#)); do
     case $1 in
-        --rehearse) rehearse=(--rehearse) slice=(--rows 512 --epochs 4) budget=3600 ;;
+        --rehearse) rehearse=(--rehearse) slice=(--rows 512 --epochs 4) check=(--check) budget=3600 ;;
         --data) (($# > 1)) || usage; data=(--data "$(realpath "$2")"); shift ;;
         *) [[ -v weight[$1] ]] || usage; stages+=("$1") ;;
     esac
     shift
 done
-((${#stages[@]})) || stages=(tests sanitizer fashion compare crossover extras)
+((${#stages[@]})) || stages=(tests sanitizer fashion compare tune extras)
+if [[ -n ${CUDASIM:-} ]] && ((!${#rehearse[@]})); then
+    echo "This is a simulated device, and its times mean nothing. Add --rehearse." >&2
+    exit 2
+fi
 
 cd "$(dirname "$0")/.." && mkdir -p "$out" || exit 2
 python=${PYTHON:-python}
@@ -53,8 +57,8 @@ for stage in "${stages[@]}"; do
             command=(compute-sanitizer --error-exitcode 1 "$python" -m pytest tests/backend -m gpu -q) ;;
         fashion) command=("$python" -m bench.fashion_mnist --device cuda "${slice[@]}") ;;
         compare) command=("${compare[@]}" --rows train) ;;
-        crossover) command=("$python" -m bench.crossover "${rehearse[@]}") ;;
-        extras) command=("${compare[@]}" "${data[@]}" --rows predict-one predict-bulk scaling cold search) ;;
+        tune) command=("$python" -m gpunn tune "${check[@]}") ;;
+        extras) command=("${compare[@]}" "${data[@]}" --rows predict-one predict-bulk online own-rows scaling cold search) ;;
     esac
     started=$SECONDS
     # An interrupt, so that pytest and the comparison write what they have.

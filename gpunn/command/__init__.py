@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import gpunn
-from gpunn.command import demo, fit, info, predict
+from gpunn.command import demo, fit, info, predict, tune
 from gpunn.command.messages import note, warnings_as_notes
 
-COMMANDS = {"fit": fit, "predict": predict, "demo": demo, "info": info}
+COMMANDS = {"fit": fit, "predict": predict, "demo": demo, "info": info, "tune": tune}
 
 
 class _Parser(argparse.ArgumentParser):
