@@ -1,0 +1,180 @@
+"""Finding columns again, rows as dicts, stored forms and ONNX."""
+
+import pickle
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+from gpunn.storage import files
+from gpunn.storage.onnx_graph import Graph
+from gpunn.tables.encoding import Encoder
+from gpunn.tables.onnx_nodes import encoder_nodes
+from gpunn.tables.readers import LabelReader
+from gpunn.tables.table import Table
+from tests.support import ROOT, assert_close, run_python
+from tests.tables.helpers import DAYS, ROWS, WHOLE, X, fit, inputs, one, shops
+
+FRAME = shops(40, 1)[0]
+NOTES = [f"the {'red green blue'.split()[n % 3]} one is number {n}" for n in range(ROWS)]
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    return fit(*shops())[0]
+
+
+@pytest.mark.parametrize("rows", [1, 3, 40])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda frame: frame.iloc[:, ::-1].assign(extra=[[1]] * len(frame)),
+        lambda frame: frame.convert_dtypes(),
+        lambda frame: frame.to_dict("records"),
+        lambda frame: frame.to_dict("list"),
+        lambda frame: dict(frame.set_axis(frame.index[::-1]).items()),
+        lambda frame: {name: column.to_numpy() for name, column in frame.items()},
+        pl.from_pandas,
+        pa.Table.from_pandas,
+    ],
+)
+def test_every_container_gives_the_same_bits_for_any_number_of_rows(encoder, convert, rows):
+    assert_close(inputs(encoder, convert(FRAME[:rows])), inputs(encoder, FRAME)[:rows], 0)
+
+
+def test_a_small_frame_of_dates_alone_is_read_as_dates():
+    frame = pd.DataFrame(np.column_stack([DAYS.to_numpy("M8[ns]")] * 2))
+    encoder, expected = fit(frame)
+    for given in (frame[:2], frame[:2].copy()):
+        assert_close(inputs(encoder, given), expected[:2], 0)
+
+
+def test_a_key_that_only_some_dicts_lack_is_a_blank(encoder):
+    first, second = FRAME[:2].to_dict("records")
+    lacking = {name: value for name, value in first.items() if name != "size"}
+    assert_close(inputs(encoder, [lacking, second])[:1], inputs(encoder, first | {"size": None}), 0)
+    with pytest.raises(ValueError, match=r"lacks the columns \['size'\]"):
+        inputs(encoder, lacking)
+    with pytest.raises(ValueError, match="'size' has cells that are not one value"):
+        inputs(encoder, first | {"size": [1, 2]})
+
+
+def test_columns_are_matched_by_name_whatever_its_type(tmp_path):
+    names = [0, "a.b", ("t", np.nan), np.nan, pd.Timestamp("2024-01-01"), pd.Period("2024-01"), None]
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 7)), columns=pd.Index(names, dtype=object))
+    encoder, expected = fit(frame)
+    files.write(tmp_path / "encoder", encoder.encode())
+    encoder = Encoder.decode(files.read(tmp_path / "encoder"))
+    assert_close(inputs(encoder, frame.iloc[:, ::-1].assign(extra="x")), expected)
+    assert_close(inputs(encoder, frame.rename(columns={0: "0"})), expected)
+    with pytest.raises(ValueError, match=r"lacks the columns \['a.b'\]"):
+        inputs(encoder, frame.rename(columns={"a.b": "b"}))
+    with pytest.warns(UserWarning, match="matched by position"):
+        assert_close(inputs(encoder, frame.to_numpy()), expected)
+
+
+@pytest.mark.parametrize(
+    ("frame", "message"),
+    [
+        (pd.DataFrame([[1, 2]], columns=["a", "a"]), "several columns named 'a'"),
+        (one([]), r"shape \(0, 1\)"),
+        ({}, r"shape \(1, 0\)"),
+        ({"a": [1, 2], "b": [1]}, "'b' has 1 values and column 'a' has 2"),
+        ([{"a": 1}, [2]], r"Row 1 of X is \[2\]"),
+        (one([f"u{row}" for row in range(ROWS)]), "(?s)no column to learn from.*'c' is left out"),
+    ],
+)
+def test_a_table_with_nothing_to_read_is_refused(frame, message):
+    with pytest.raises(ValueError, match=message):
+        fit(frame)
+
+
+@pytest.mark.parametrize("width", [20, 200])
+def test_each_column_and_each_of_its_labels_is_read_once_however_wide_the_table(width, monkeypatch):
+    frame = pd.DataFrame({f"c{i}": [f"v{n}" for n in np.tile(WHOLE, 5)] for i in range(width)})
+    encoder, calls = fit(frame)[0], []
+    inputs(encoder, frame[:1])
+    for owner, name in ((Table, "column"), (LabelReader, "read_cell")):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, m=method: calls.append(m.__name__) or m(*given))
+    inputs(encoder, frame)
+    assert (calls.count("column"), calls.count("read_cell")) == (width, 40 * width)
+
+
+def test_stored_forms_give_the_same_bits_without_pandas(tmp_path):
+    frame, y = shops(ROWS * 5)
+    frame = frame.assign(note=NOTES * 2 + [f"{note}, again and {i}" for i, note in enumerate(NOTES * 3)])
+    encoder, _ = fit(frame.assign(same=1), y)
+    files.write(tmp_path / "encoder", encoder.encode())
+    for copy in (Encoder.decode(files.read(tmp_path / "encoder")), pickle.loads(pickle.dumps(encoder))):
+        assert_close(inputs(copy, frame), inputs(encoder, frame), 0)
+        assert copy.summary() == encoder.summary()
+    row = {"size": 2, "shop": "Shop1", "sold": "3 Feb 1968", "route": "0,5", "town": "", "new": True, "note": "red"}
+    code = f"""
+        import sys
+        sys.modules["pandas"] = sys.modules["polars"] = sys.modules["pyarrow"] = None
+        from gpunn.storage import files
+        from gpunn.tables.encoding import Encoder
+        print(Encoder.decode(files.read("encoder")).transform({row!r}, "").tolist())
+    """
+    assert run_python(code, cwd=tmp_path).strip() == str(inputs(encoder, row).tolist())
+
+
+def test_the_stored_form_has_the_documented_fields():
+    frame, y = shops(ROWS * 5)
+    encoded = fit(frame.assign(note=[f"{note} {i}" for i, note in enumerate(NOTES * 5)]), y)[0].encode()
+    size, _, _, route, *_, note = encoded["columns"]
+    parts = [encoded, *encoded["columns"], size["spelling"], size["usual"], size["parts"]["value"]]
+    fields = {name for part in [*parts, route["value_means"][0], note["terms"]] for name in part}
+    page = (ROOT / "docs" / "table-inputs.md").read_text("utf-8")
+    assert [name for name in fields if f"`{name}`" not in page] == []
+
+
+def test_the_summary_has_a_line_for_each_column():
+    columns = {"price": [f"{n},5 €" for n in WHOLE], "day": DAYS.strftime("%m/%d/%Y"), "two\nlines": "a"}
+    columns |= {"town": ["a", "b", "c", "d", None] * 40, "x": np.where(WHOLE < 4, np.nan, WHOLE), "note": NOTES}
+    assert fit(pd.DataFrame(columns))[0].summary().splitlines() == [
+        "price         numbers: 0.5 to 39.5, in €, decimal comma",
+        "day           dates: 2023-01-01 to 2023-09-15, month first",
+        "'two\\nlines'  left out: it is constant",
+        "town          labels: 'a', 'b', 'c' and 1 more",
+        "x             numbers: 4 to 39, 10% blank",
+        "note          text: 15 words and pairs of words",
+    ]
+
+
+def run_onnx(encoder, feed, tmp_path):
+    g = Graph(np.float64)
+    result, declared = encoder_nodes(g, encoder)
+    for name, dtype in declared:
+        g.input(name, dtype)
+    g.output(result, "inputs", np.float32, encoder.n_inputs)
+    g.save(tmp_path / "encoder.onnx")
+    feed = {name: np.array(feed[name], dtype) for name, dtype in declared}
+    return onnxruntime.InferenceSession(tmp_path / "encoder.onnx").run(None, feed)[0]
+
+
+@pytest.mark.parametrize("names", [list(FRAME), ["sold"], ["town"], ["new"]])
+def test_onnx_gives_the_same_inputs(names, tmp_path):
+    frame, y = shops()
+    encoder, given = fit(frame[names], y)[0], shops(300, 1)[0]
+    given.loc[:3, "size"] = np.inf, -np.inf, 1e300, 0
+    given.loc[:3, "sold"] = pd.to_datetime([None, "1968-02-29", "1972-02-29", "2024-03-01"])
+    given.loc[:3, "route"] = np.nan, 0.15, -0.0, 99
+    given.loc[:3, "town"] = "Rome", "OSLO", "malmö", "Malmo\u0308"
+    given.loc[:1, "shop"] = "new", None
+    feed = given.fillna({"town": "", "shop": ""})
+    feed["sold"] = (given["sold"] - pd.Timestamp(0)).dt.total_seconds()
+    assert_close(run_onnx(encoder, feed, tmp_path), inputs(encoder, given), 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("frame", "message"),
+    [({"x": X, "note": NOTES}, r"free text in \['note'\]"), ({"": X}, "'' is not"), ({1: X, "1": X}, "'1' is not")],
+)
+def test_onnx_refuses_by_the_columns_name(frame, message):
+    with pytest.raises(ValueError, match=message):
+        encoder_nodes(Graph(np.float64), fit(frame)[0])
