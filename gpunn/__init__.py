@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from gpunn.estimators.tabular import TabularClassifier, TabularRegressor
     from gpunn.estimators.together import fit_together
     from gpunn.storage.from_sklearn import from_sklearn
+    from gpunn.tables.transformer import TableEncoder
 
 __version__ = "0.1.0"
 
@@ -41,6 +42,7 @@ __all__ = [
     "MLPRegressor",
     "MLPSearchCV",
     "Network",
+    "TableEncoder",
     "TabularClassifier",
     "TabularRegressor",
     "check_gradients",

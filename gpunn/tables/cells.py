@@ -124,7 +124,7 @@ def _from_pandas(series: Any) -> Cells:
         return Typed(series.to_numpy(np.float64, na_value=np.nan))
     # to_numpy would turn large whole numbers into floats wherever the column has a blank.
     try:
-        codes, distinct = series.array.factorize()
+        codes, distinct = getattr(series, "array", series).factorize()
     except NotImplementedError as error:
         raise TypeError(f"its dtype {dtype} is not for numbers, dates or labels") from error
     values = _plain_values(distinct.tolist())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_array
 
-from gpunn.data.arrays import to_host
+from gpunn.data.arrays import is_sparse, to_host
 from gpunn.errors import warn
 
 ALL = slice(None)
@@ -23,9 +23,10 @@ class Table:
     def __init__(self, X: Any) -> None:
         self.names: list[Any] | None = None
         self._source: Any = X
-        if isinstance(X, Mapping) and not _holds_columns(X):
+        is_mapping = isinstance(X, Mapping) and not is_sparse(X)  # SciPy's dok_array is a dict
+        if is_mapping and not _holds_columns(X):
             self._form, self._source, self.names, self.rows = "dicts", [X], list(X), 1
-        elif isinstance(X, Mapping):
+        elif is_mapping:
             self._form, self._source, self.names = "columns", list(X.values()), list(X)
             self.rows = _common_length(X)
         elif isinstance(X, list | tuple) and X and isinstance(X[0], Mapping):

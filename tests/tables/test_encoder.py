@@ -112,7 +112,15 @@ def test_stored_forms_give_the_same_bits_without_pandas(tmp_path):
     for copy in (Encoder.decode(files.read(tmp_path / "encoder")), pickle.loads(pickle.dumps(encoder))):
         assert_close(inputs(copy, frame), inputs(encoder, frame), 0)
         assert copy.summary() == encoder.summary()
-    row = {"size": 2, "shop": "Shop1", "sold": "3 Feb 1968", "route": "0,5", "town": "", "new": True, "note": "red"}
+    row = {
+        "size": 2,
+        "shop": "Shop1",
+        "sold": "3 Feb 1968",
+        "route": "0,5",
+        "town": "",
+        "new": True,
+        "note": "red",
+    }
     code = f"""
         import sys
         sys.modules["pandas"] = sys.modules["polars"] = sys.modules["pyarrow"] = None
@@ -129,13 +137,17 @@ def test_the_stored_form_has_the_documented_fields():
     size, _, _, route, *_, note = encoded["columns"]
     parts = [encoded, *encoded["columns"], size["spelling"], size["usual"], size["parts"]["value"]]
     fields = {name for part in [*parts, route["value_means"][0], note["terms"]] for name in part}
-    page = (ROOT / "docs" / "table-inputs.md").read_text("utf-8")
+    page = (ROOT / "docs" / "file-format.md").read_text("utf-8")
     assert [name for name in fields if f"`{name}`" not in page] == []
 
 
 def test_the_summary_has_a_line_for_each_column():
     columns = {"price": [f"{n},5 €" for n in WHOLE], "day": DAYS.strftime("%m/%d/%Y"), "two\nlines": "a"}
-    columns |= {"town": ["a", "b", "c", "d", None] * 40, "x": np.where(WHOLE < 4, np.nan, WHOLE), "note": NOTES}
+    columns |= {
+        "town": ["a", "b", "c", "d", None] * 40,
+        "x": np.where(WHOLE < 4, np.nan, WHOLE),
+        "note": NOTES,
+    }
     assert fit(pd.DataFrame(columns))[0].summary().splitlines() == [
         "price         numbers: 0.5 to 39.5, in €, decimal comma",
         "day           dates: 2023-01-01 to 2023-09-15, month first",
@@ -173,7 +185,11 @@ def test_onnx_gives_the_same_inputs(names, tmp_path):
 
 @pytest.mark.parametrize(
     ("frame", "message"),
-    [({"x": X, "note": NOTES}, r"free text in \['note'\]"), ({"": X}, "'' is not"), ({1: X, "1": X}, "'1' is not")],
+    [
+        ({"x": X, "note": NOTES}, r"free text in \['note'\]"),
+        ({"": X}, "'' is not"),
+        ({1: X, "1": X}, "'1' is not"),
+    ],
 )
 def test_onnx_refuses_by_the_columns_name(frame, message):
     with pytest.raises(ValueError, match=message):

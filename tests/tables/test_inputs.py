@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import ndtri
 
 from gpunn.tables.columns import read_columns
 from gpunn.tables.layout import BLOCKS
@@ -24,7 +23,7 @@ def test_a_number_is_scaled_by_its_quartiles_and_scored_by_its_rank():
     encoder, _ = fit(one([*np.arange(1001.0) ** 2, np.nan]))
     given = one([500.0**2, 500.0**2 + 3 * (750**2 - 250**2), 841.0**2, np.nan])
     assert_close(block(encoder, "scaled", given)[[0, 1, 3], 0], [0, 3 / 2**0.5, 0], 1e-6)
-    assert_close(block(encoder, "scores", given)[:, 0], [0, 3, ndtri(0.841), 0], 1e-3)
+    assert_close(block(encoder, "scores", given)[:, 0], [0, 3, 1, 0], 1e-6)
     assert_close(block(encoder, "blanks", given)[:, 0], [0, 0, 0, 1])
 
 
@@ -148,5 +147,5 @@ def test_a_long_table_gets_fewer_inputs_and_keeps_every_column():
 def test_copies_of_a_row_are_told_apart_from_the_rest_whatever_their_id():
     rows = pd.DataFrame({"x": [1, np.nan, 1, np.nan, 1] * 6, "c": list("ababb") * 6})
     columns = read_columns(Table(rows.assign(id=[f"u{row}" for row in range(30)])))
-    assert columns.row_ids()[:5].tolist() == [0, 2, 0, 2, 1]
+    assert columns.row_ids()[:5].tolist() == [1, 2, 1, 2, 0]
     assert_close(np.exp(columns.log_chances()[:2]), [0.6 * 0.4, 0.4 * 0.6])

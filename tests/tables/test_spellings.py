@@ -19,7 +19,7 @@ from gpunn.tables.text_targets import is_quantity, read_quantities
 from tests.support import assert_close
 from tests.tables.helpers import DAYS, ROWS, WHOLE, X, fit, inputs, one, with_blanks
 
-AMOUNTS = (3000 * X).round(1)
+AMOUNTS = (3000 * X + 0.5).round(1)
 MIDNIGHTS = pd.date_range("2022-02-04", periods=ROWS, freq="3D")
 MONTHS = pd.date_range("2010-01-01", periods=ROWS, freq="MS")
 EUROPEAN = str.maketrans(".,", ",.")
@@ -158,7 +158,11 @@ def test_periods_and_their_text_are_their_first_days():
     ("texts", "taken", "expected"),
     [
         (["1,234", "987"], "a decimal point", [1234, 987]),
-        (["04/02/2022", "05/03/2022"], "the day first", seconds(pd.to_datetime(["2022-02-04", "2022-03-05"]))),
+        (
+            ["04/02/2022", "05/03/2022"],
+            "the day first",
+            seconds(pd.to_datetime(["2022-02-04", "2022-03-05"])),
+        ),
         (MONTHS.strftime("%m/%d/%Y"), "the month first", seconds(MONTHS)),
     ],
 )
@@ -169,7 +173,9 @@ def test_a_column_with_two_readings_says_which_it_took(texts, taken, expected):
 
 
 def test_other_columns_decimal_commas_decide_between_two_readings():
-    frame = pd.DataFrame({"a": ["1,234", "2,500"], "b": ["1.234", "987"], "c": ["0,5", "1,25"], "d": ["1", "2"]})
+    frame = pd.DataFrame(
+        {"a": ["1,234", "2,500"], "b": ["1.234", "987"], "c": ["0,5", "1,25"], "d": ["1", "2"]}
+    )
     with pytest.warns(UserWarning, match="(?s)'a' has two readings.*comma.*'b' has two readings.*comma"):
         fit(frame)
     assert_same([values(frame, i) for i in range(4)], [[1.234, 2.5], [1234, 987], [0.5, 1.25], [1, 2]])
@@ -177,7 +183,9 @@ def test_other_columns_decimal_commas_decide_between_two_readings():
 
 def test_stated_conventions_settle_two_readings_in_silence():
     frame = pd.DataFrame({"a": ["1,234", "2,500"], "b": ["1.234", "987"], "c": ["04/02/2022", "05/03/2022"]})
-    typed = pd.DataFrame({"a": [1.234, 2.5], "b": [1234, 987], "c": pd.to_datetime(["2022-04-02", "2022-05-03"])})
+    typed = pd.DataFrame(
+        {"a": [1.234, 2.5], "b": [1234, 987], "c": pd.to_datetime(["2022-04-02", "2022-05-03"])}
+    )
     of_typed, expected = fit(typed)
     with conventions(decimal=",", dates="mdy"):
         of_text = fit(frame)[0]
@@ -276,7 +284,9 @@ def test_an_overflow_at_fit_names_its_column():
 
 def test_a_file_read_as_text_gives_what_its_typed_columns_give():
     columns = {"x": with_blanks(X), "flag": X > 0, "day": with_blanks(DAYS), "n": WHOLE}
-    csv = pd.DataFrame(columns | {"town": with_blanks(["Oslo", "Lima"] * 100)}).to_csv(index=False, na_rep="NA")
+    csv = pd.DataFrame(columns | {"town": with_blanks(["Oslo", "Lima"] * 100)}).to_csv(
+        index=False, na_rep="NA"
+    )
     typed = pd.read_csv(io.StringIO(csv), parse_dates=["day"])
     text = pd.read_csv(io.StringIO(csv), dtype=str, keep_default_na=False)
     for fitted in (typed, text):

@@ -65,7 +65,9 @@ def test_it_reads_its_columns_as_it_did(saved):
     for table, expected in zip(later_tables(), saved["inputs"], strict=True):
         assert np.array_equal(inputs(encoder, table), expected)
     for rows in (2, 20):
-        assert np.array_equal(inputs(encoder, later_tables()[2][:rows].to_dict("records")), saved["inputs"][2][:rows])
+        assert np.array_equal(
+            inputs(encoder, later_tables()[2][:rows].to_dict("records")), saved["inputs"][2][:rows]
+        )
 
 
 def test_it_refuses_what_it_did(saved):
@@ -82,5 +84,6 @@ def test_it_exports_to_onnx(saved, tmp_path):
     feed = {name: ["" if pd.isna(cell) else str(cell) for cell in frame[name]] for name in frame}
     feed["x"], feed["words"] = frame["x"], pd.to_numeric(frame["words"], "coerce")
     feed["day"], feed["clock"] = [day.timestamp() for day in frame["day"]], 3600 * np.arange(20)
+    feed["third"] = [text.removesuffix(".0") for text in feed["third"]]
     feed["town"] = [text.strip() for text in feed["town"]]
     assert np.array_equal(run_onnx(encoder, feed, tmp_path), saved["inputs"][0])
