@@ -1,4 +1,4 @@
-"""The op protocol, and the buffers that the ops of a step work on.
+"""What a program's ops work on: a stack of models, their data, and the tables that plan an epoch.
 
 Shape letters, in Python and CUDA alike: M models, B rows of a batch, S steps of an epoch,
 K outputs, P parameters of one model. A layer's values are (M, units, B): a column is one row of data.
@@ -14,35 +14,6 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from gpunn.layers.architecture import Architecture, Array, Layout
-
-
-class Ops(Protocol):
-    """Each method records its work and returns the buffer that a replay will fill.
-
-    Layers are numbered from 1. An op may overwrite an argument that no later op of backprop reads.
-    """
-
-    theta: list[Array]  # Θ⁽¹⁾ … Θ⁽ᴸ⁾, each (M, units, 1 + inputs)
-    gradient: list[Array]  # shaped as theta: sums over the batch, which `update` turns into means
-    inputs: Array  # [1; x]
-
-    def gather(self) -> None:
-        """Fill the inputs, the targets and the rows' weights with this step's batch."""
-
-    def product(self, a: Array, b: Array, out: Array = None) -> Array:
-        """a @ b for each model."""
-
-    def activate(self, layer: int, u: Array) -> Array:
-        """[1; a(u)], after dropout."""
-
-    def loss(self, u: Array) -> Array:
-        """Add the batch's loss to the epoch's sum, and return δ⁽ᴸ⁾ times each row's weight."""
-
-    def times_slope(self, layer: int, error: Array, u: Array, h: Array) -> Array:
-        """error ⊙ a′(u), through the dropout mask that `activate` used."""
-
-    def update(self) -> None:
-        """Move every parameter of each model that has a batch at this step."""
 
 
 class Runner(Protocol):

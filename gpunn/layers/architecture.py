@@ -10,7 +10,7 @@ from gpunn import checks
 from gpunn.formulas.activations import Activation, activation_function, activation_names, read_activation
 from gpunn.formulas.losses import LOSSES, Loss, Objective, objective_of
 from gpunn.formulas.outputs import IDENTITY
-from gpunn.layers.chain import Layer
+from gpunn.layers.backprop import Layer
 from gpunn.layers.dense import Activate, Dense
 from gpunn.layers.dropout import Dropout
 from gpunn.layers.embedding import Embedding

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gpunn.formulas.activations import Activation
-from gpunn.layers.chain import Backward, Tensor
+from gpunn.layers.backprop import Backward, Tensor
 from gpunn.layers.parameters import Array, Parameter, Start
 
 if TYPE_CHECKING:

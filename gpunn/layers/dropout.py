@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpunn.layers.chain import Backward, Tensor
+from gpunn.layers.backprop import Backward, Tensor
 from gpunn.layers.parameters import Array
 
 if TYPE_CHECKING:

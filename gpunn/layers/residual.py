@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gpunn.layers.chain import Backward, Layer, Tensor, forward
+from gpunn.layers.backprop import Backward, Layer, Tensor, forward
 
 if TYPE_CHECKING:
     from gpunn.engines.recorder import Recorder

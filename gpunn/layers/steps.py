@@ -9,7 +9,7 @@ import numpy as np
 from gpunn.engines.ops import Total
 from gpunn.formulas.outputs import SIGMOID
 from gpunn.formulas.tracing import weighted
-from gpunn.layers.chain import Backward, Tensor, forward
+from gpunn.layers.backprop import Backward, Tensor, forward
 
 if TYPE_CHECKING:
     from gpunn.engines.recorder import Recorder

@@ -13,7 +13,7 @@ import numpy as np
 
 from gpunn.formulas.activations import ACTIVATIONS, LEAK
 from gpunn.layers.architecture import Array
-from gpunn.layers.chain import Layer
+from gpunn.layers.backprop import Layer
 from gpunn.layers.dense import Activate, Dense
 from gpunn.layers.dropout import Dropout
 from gpunn.layers.layer_norm import EPSILON, LayerNorm

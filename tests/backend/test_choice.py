@@ -2,8 +2,7 @@ import inspect
 
 import pytest
 
-from gpunn.engines.numpy.ops import NumpyOps
-from gpunn.engines.ops import Ops
+from gpunn.engines.ops import Runner
 from tests.support import run_python
 
 FIT = """
@@ -21,19 +20,16 @@ FIT = """
 """
 
 
-@pytest.mark.parametrize(
-    "module", ["engines.numpy.ops.NumpyOps", "engines.cuda.ops.CupyOps", "engines.numba.recorder.Recorder"]
-)
+@pytest.mark.parametrize("module", ["engines.numpy.ops.NumpyOps", "engines.cuda.ops.CupyOps"])
 def test_back_ends_share_one_interface(module):
     module, _, name = module.rpartition(".")
     ops = getattr(pytest.importorskip(f"gpunn.{module}"), name)
-    methods = [name for name, _ in inspect.getmembers(Ops, inspect.isfunction) if not name.startswith("_")]
-    assert len(methods) == 6
+    methods = [name for name, _ in inspect.getmembers(Runner, inspect.isfunction) if not name.startswith("_")]
+    assert len(methods) == 5
     for method in methods:
-        for expected in (Ops, NumpyOps):
-            assert list(inspect.signature(getattr(ops, method)).parameters) == list(
-                inspect.signature(getattr(expected, method)).parameters
-            )
+        assert list(inspect.signature(getattr(ops, method)).parameters) == list(
+            inspect.signature(getattr(Runner, method)).parameters
+        )
 
 
 def test_a_small_network_loads_neither_scikit_learn_nor_numba():
