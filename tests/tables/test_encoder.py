@@ -19,7 +19,8 @@ from tests.support import ROOT, assert_close, run_python
 from tests.tables.helpers import DAYS, ROWS, WHOLE, X, fit, inputs, one, shops
 
 FRAME = shops(40, 1)[0]
-NOTES = [f"the {'red green blue'.split()[n % 3]} one is number {n}" for n in range(ROWS)]
+COLOURS = "red", "green", "blue"
+NOTES = [f"the {COLOURS[n % 3]} one is number {n}" for n in range(ROWS)]
 
 
 @pytest.fixture(scope="module")
