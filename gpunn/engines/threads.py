@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -15,6 +17,9 @@ from threadpoolctl import ThreadpoolController
 # Sizes of a matrix product, in multiply-adds.
 _NEVER_THREADED = 1 << 18  # OpenBLAS keeps this much to one thread by itself
 _WORTH_A_THREAD = 1 << 23
+
+_CHUNKS_WORTH_A_THREAD, _CHUNKS_IN_A_RUN = 4, 64
+_MOST_PYTHON_THREADS = 4  # they hold the GIL between NumPy's calls
 
 _NO_CHANGE = contextlib.nullcontext()
 _lowered: list[tuple[Any, int]] = []  # the libraries whose limit we hold down, and what it was
@@ -58,6 +63,24 @@ def blas_threads_for(multiply_adds: int) -> contextlib.AbstractContextManager[No
         return _NO_CHANGE
     wanted = multiply_adds // _WORTH_A_THREAD
     return _limited_to(min(wanted, _cores()) if wanted > 1 else 1)
+
+
+def spread_chunks(work: Callable[[int, int], None], rows: int, chunk: int, multiply_adds: int) -> None:
+    """Call work(start, stop) on runs of whole chunks that cover the rows. The first ends before any other.
+
+    Where a chunk's largest product is too small for BLAS's threads, ours take a run of chunks each.
+    """
+    with blas_threads_for(multiply_adds):
+        is_small = _NEVER_THREADED < multiply_adds < 2 * _WORTH_A_THREAD
+        is_long = rows > 2 * _CHUNKS_WORTH_A_THREAD * chunk
+        threads = min(thread_count(), _MOST_PYTHON_THREADS) if is_long and is_small and _is_alone() else 1
+        if threads == 1:
+            return work(0, rows)
+        work(0, chunk)
+        run = chunk * min(_CHUNKS_IN_A_RUN, math.ceil((rows - chunk) / (chunk * threads)))
+        starts = range(chunk, rows, run)
+        with ThreadPoolExecutor(threads, "gpunn") as pool:
+            list(pool.map(work, starts, [*starts[1:], rows]))  # an error or Ctrl-C cancels the later runs
 
 
 def _is_alone() -> bool:

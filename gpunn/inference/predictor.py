@@ -17,6 +17,7 @@ from gpunn.engines.device import CPU, Device
 from gpunn.engines.numpy.feed import scale_into
 from gpunn.engines.ops import Runner, Stack
 from gpunn.engines.recorder import Step
+from gpunn.engines.threads import spread_chunks
 from gpunn.errors import warn
 from gpunn.layers import steps
 from gpunn.layers.architecture import Array
@@ -122,33 +123,47 @@ class Predictor:
         self, device_name: str, X: Any, finish: Callable[[Array], Array], layer: int = 0, first_row: int = 0
     ) -> Array:
         """`finish` turns each chunk's logits (M, K, B), or hidden layer, into rows of the result."""
-        device, result, has_warned = self.device_for(device_name, X), None, False
+        device, count = self.device_for(device_name, X), X.shape[0]
         step = steps.HiddenValues(layer) if layer else steps.prediction
-        with device.active(), np.errstate(all="ignore"):
-            for chunk, bound in self.chunks(device, X, step, first_row):
-                bound.ops.replay()
-                values = bound.results[0][:, :, : chunk.stop - chunk.start]
-                rows = finish(values)
-                has_warned = has_warned or self._warn_if_not_finite(values, rows, first_row + chunk.start)
-                result = place_rows(result, chunk, rows, X)
+        result: Array = None
+        not_finite: list[int] = []
+
+        def fill(start: int, stop: int) -> None:
+            nonlocal result
+            part = X if stop - start == count else X[start:stop]
+            with np.errstate(all="ignore"):
+                for chunk, bound in self.chunks(device, part, step, first_row + start):
+                    bound.ops.replay()
+                    values = bound.results[0][:, :, : chunk.stop - chunk.start]
+                    rows, place = finish(values), slice(start + chunk.start, start + chunk.stop)
+                    if not not_finite and (row := self._first_not_finite(values, rows)) is not None:
+                        not_finite.append(first_row + place.start + row)
+                    result = place_rows(result, place, rows, X)
+
+        with device.active():
+            if device is CPU and count > 1:
+                at_once = min(count, rows_at_once(self._on_cpu, CPU, is_sparse(X)))
+                spread_chunks(fill, count, at_once, at_once * self.architecture.layout.largest)
+            else:
+                fill(0, count)
+        if not_finite:
+            warn(
+                f"The prediction for row {min(not_finite)} is not finite: the network overflowed in "
+                f"{self.dtype}. Check that row for values far beyond those that it was trained on.",
+                RuntimeWarning,
+            )
         return result
 
-    def _warn_if_not_finite(self, values: Array, rows: Array, first_row: int) -> bool:
+    def _first_not_finite(self, values: Array, rows: Array) -> int | None:
         """A class is chosen even from logits that are NaN, so those are looked at too."""
         checked = values if self.architecture.objective.classifies else rows
         if math.isfinite(np.vdot(checked, checked) if checked.size <= 1024 else checked.sum()):
-            return False
+            return None
         is_finite = to_host(np.isfinite(checked))
         by_row = (
             is_finite.all(axis=(0, 1)) if checked is values else is_finite.reshape(len(rows), -1).all(axis=1)
         )
-        if not by_row.all():
-            warn(
-                f"The prediction for row {first_row + by_row.argmin()} is not finite: the network overflowed "
-                f"in {self.dtype}. Check that row for values far beyond those that it was trained on.",
-                RuntimeWarning,
-            )
-        return not by_row.all()
+        return None if by_row.all() else int(by_row.argmin())
 
     def outputs(self, u: Array, dtype: Any) -> Array:
         """y from the logits (M, K, B), in the targets' own units."""

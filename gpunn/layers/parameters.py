@@ -78,6 +78,11 @@ class Layout:
         return self.offsets[-1]
 
     @cached_property
+    def largest(self) -> int:
+        """The size of the largest parameter."""
+        return max(rows * columns for rows, columns in self.shapes)
+
+    @cached_property
     def segments(self) -> list[Segment]:
         """What is trained, in order. Frozen parameters leave gaps."""
         segments = []

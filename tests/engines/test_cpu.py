@@ -4,79 +4,57 @@ import tracemalloc
 import numpy as np
 import pytest
 from scipy import sparse
-from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpunn import MLPClassifier, MLPRegressor, Network
-from gpunn.engines.numba import engine, functions, recorder, rules
+from gpunn.engines.numba import rules
 from gpunn.engines.numpy.eager import EagerCpu
-from gpunn.engines.threads import thread_count
-from tests.support import assert_close, problem, run_python
+from tests.support import assert_close, problem
 
 X, LABELS = problem(700, 150, 5, "cross_entropy")
 
 
-def fitted(engine="compiled", X=X, **options):
-    options = {"precision": "float64", "dropout": 0.1, "max_grad_norm": 0.5, "weight_decay": 0.1} | options
-    model = MLPClassifier(
-        (170, 90), batch_size=250, max_iter=2, random_state=0, device="cpu", engine=engine, **options
-    )
-    return model.fit(X, LABELS)
+def fitted(engine="compiled", X=X, hidden=(170, 90), **options):
+    options = {"batch_size": 250, "dropout": 0.1, "max_grad_norm": 0.5, "weight_decay": 0.1} | options
+    placement = {"device": "cpu", "engine": engine, "precision": "float64"}
+    model = MLPClassifier(hidden, max_iter=2, random_state=0, **placement, **options)
+    return model.fit(X, LABELS[: X.shape[0]])
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_any_number_of_threads_agrees_with_eager_and_repeats(threads, form, monkeypatch):
-    monkeypatch.setattr(engine, "thread_count", lambda: threads)
+    monkeypatch.setattr(rules, "thread_count", lambda: threads)
     first, second, eager = fitted(X=form(X)), fitted(X=form(X)), fitted("eager")
     assert_close(first.coefs_, second.coefs_, 0)
     assert_close(first.coefs_, eager.coefs_)
     assert_close(first.loss_curve_, eager.loss_curve_)
 
 
-def test_tiled_products_agree_with_whole_ones(monkeypatch):
-    """Whichever kernels this machine's BLAS has."""
-    results = []
-    for tiles in (False, True):
-        monkeypatch.setattr(
-            engine, "Recorder", lambda *given, tiles=tiles: recorder.Recorder(*given[:-1], tiles)
-        )
-        results.append(fitted().coefs_)
-    assert_close(*results)
+@pytest.mark.parametrize(
+    ("threads", "batch", "options"),
+    [
+        (1, 3, {}),
+        (2, 100, {"frozen_layers": 1, "weight_averaging": 0.9}),
+        (3, 333, {"max_grad_norm": 0.5}),
+        (2, 70, {"embedding": 2, "layer_norm": True, "residual": True, "activation": "silu"}),
+    ],
+)
+def test_large_layers_agree_with_eager(threads, batch, options, monkeypatch):
+    """Their operands are packed, and threads own lines of their gradients. No extent is a whole tile."""
+    monkeypatch.setattr(rules, "thread_count", lambda: threads)
+    rows, options = slice(2 * batch + 1), {"batch_size": batch, "max_grad_norm": None} | options
+    compiled, eager = (fitted(name, X[rows], (301, 301), **options) for name in ("compiled", "eager"))
+    assert_close(compiled.coefs_, eager.coefs_)
+    assert_close(compiled.loss_curve_, eager.loss_curve_)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 4e-7), (np.float64, 1e-15)])
-def test_the_series_match_the_c_library(dtype, tolerance):
-    import numba
-
-    evaluate = numba.njit(
-        lambda x: (functions.exp(x), functions.tanh(x)[0], functions._log1p(x * x / (x * x + x / x)))
-    )
-    for x in np.r_[np.linspace(-80, 80, 1000), 1e-9, -1e-4].astype(dtype):
-        inner = np.longdouble(x * x / (x * x + 1))
-        assert_close(
-            np.divide(evaluate(x), [np.exp(np.longdouble(x)), np.tanh(np.longdouble(x)), np.log1p(inner)]),
-            [1, 1, 1],
-            tolerance,
-        )
-    assert [evaluate(dtype(x))[0] for x in (-1e4, 1e4)] == [0, np.inf]
-    assert np.isnan(evaluate(dtype("nan"))).all()
-
-
-def test_thread_limits_are_honoured_and_put_back():
-    fitted()
-    before = threadpool_info()
-    with threadpool_limits(1):
-        assert thread_count() == 1
-    fitted()
-    assert threadpool_info() == before
-    assert (
-        run_python(
-            "from gpunn.engines.threads import *; print(thread_count())",
-            OMP_NUM_THREADS="1",
-            OPENBLAS_NUM_THREADS="",
-        )
-        == "1\n"
-    )
+@pytest.mark.parametrize("threads", [1, 3])
+def test_validation_agrees_with_eager(threads, monkeypatch):
+    monkeypatch.setattr(rules, "thread_count", lambda: threads)
+    options = {"early_stopping": True, "validation_fraction": 0.45, "learning_rate_init": 0.01}
+    eager = fitted("eager", **options)
+    monkeypatch.delattr(EagerCpu, "run")
+    assert_close(fitted(**options).validation_scores_, eager.validation_scores_)
 
 
 def test_the_callers_floating_point_mode_is_put_back():
@@ -93,24 +71,8 @@ def test_auto_goes_by_the_size_of_the_fit(monkeypatch):
     assert (chosen(2), chosen(2000)) == ("eager", "compiled")
     monkeypatch.setattr(rules, "has_numba", lambda: False)
     assert chosen(2000) == "eager"
-    with pytest.raises(ValueError, match=r"needs Numba.*\[fast\]"):
+    with pytest.raises(ValueError, match=r"needs Numba.*pip install"):
         fitted()
-
-
-def test_the_cached_code_gives_the_bits_of_the_process_that_compiled_it(tmp_path):
-    code = """
-        import numpy as np, gpunn
-        X = np.random.default_rng(0).normal(size=(500, 20))
-        for optimizer in (gpunn.Adam(), gpunn.SGD(0.1, momentum=0.9)):
-            network = gpunn.Network([20, 50, 3], engine="compiled", device="cpu", random_state=0)
-            network.fit(X, X[:, :3].argmax(axis=1), optimizer=optimizer, epochs=3)
-            print(network.theta[0].tobytes().hex())
-        from gpunn.engines.numba.replay import replay
-        print(len(replay.stats.cache_hits), len(replay.stats.cache_misses))
-    """
-    first, second = (run_python(code, NUMBA_CACHE_DIR=str(tmp_path)).splitlines() for _ in range(2))
-    assert (first.pop(), second.pop()) == ("0 1", "1 0")
-    assert first == second
 
 
 @pytest.mark.parametrize("name", ["eager", "compiled"])

@@ -9,6 +9,7 @@ from gpunn.engines.base import Engine, step_flops
 from gpunn.engines.numpy.ops import NumpyOps
 from gpunn.engines.ops import Epoch, Task, Walk
 from gpunn.engines.recorder import Step
+from gpunn.engines.threads import blas_threads_for
 from gpunn.layers.architecture import Array
 from gpunn.layers.steps import training_step
 
@@ -22,6 +23,7 @@ class EagerCpu(Engine):
         self.ops.bind(step)
         self.steps_per_call = max(1, int(_FLOPS_PER_CALL / task.stack.models / (step_flops(task) + 3e6)))
         self._steps = task.steps
+        self._largest_product = task.batch * task.stack.layout.largest
         self._unweighted = [call for call in self.ops.recorded if call not in self.ops.do.weighing]
 
     def start_epoch(self, epoch: Epoch) -> None:
@@ -30,7 +32,8 @@ class EagerCpu(Engine):
         self._full_batches = 0 if epoch.weights is not None else int(counts.min()) // epoch.order.batch
 
     def run(self, first_step: int, n_steps: int) -> None:
-        with np.errstate(all="ignore"):  # overflow is caught as divergence, with a better message
+        # Overflow is caught as divergence, with a better message.
+        with np.errstate(all="ignore"), blas_threads_for(self._largest_product):
             for step in range(first_step + 1, first_step + n_steps + 1):
                 for call in self._unweighted if step <= self._full_batches else self.ops.recorded:
                     call()
