@@ -12,7 +12,7 @@ from gpunn.engines.numba.native.primitives import *
 from gpunn.engines.numba.native.vectors import *
 
 def op(first, second):
-    zero, size = zeros(np.{dtype}, 8), np.{dtype}(0).itemsize
+    zero, size = zeros(np.{dtype}, 8), {dtype.itemsize}
     for at in range(0, {count} * size, 8 * size):
         x, y = load(first + at, zero), load(second + at, zero)
         store(first + at, {call})
