@@ -101,8 +101,11 @@ class DistributedTrainer(Trainer):
         stack.first_row, stack.all_reduce = self._ranks.rank * self._batches.batch, self._all_reduce
         return stack
 
-    def _time_left(self, running: list[int]) -> float:
+    def _time_left(self) -> float:
         return math.inf  # the ranks can agree to stop only between epochs
 
     def _seconds_since(self, started: float) -> float:
         return float(max(self._ranks.gather(time.perf_counter() - started)))
+
+    def _plan_ahead(self) -> None:
+        """Planning sums the batches' weights over the ranks, which each must do at the same point."""

@@ -133,15 +133,26 @@ class ModelFit:
             f"The loss diverged in epoch {max(1, state.progress.epochs)}. {advice[0].upper()}{advice[1:]}."
         )
 
+    def needs_next_result_at_once(self) -> bool:
+        """Whether the coming epoch may end the run, change its rate or print; time and divergence aside."""
+        progress, hyper = self.state.progress, self.hyperparameters
+        may_stall = progress.stale_epochs >= hyper.patience and not hyper.runs_to_end
+        return (
+            may_stall
+            or progress.epochs + 1 >= hyper.epochs
+            or hyper.schedule == "invscaling"
+            or hyper.verbose
+        )
+
     def end_epoch(
         self, loss: float, validation: tuple[float, float] | None, rows: int, seconds: float
-    ) -> bool:
-        """Record an epoch and decide what follows. Returns whether its weights are the ones to keep."""
+    ) -> None:
+        """Record an epoch and decide what follows."""
         progress, history = self.state.progress, self.state.progress.history
         progress.epochs += 1
         if not math.isfinite(loss):
             self.diverge()
-            return False
+            return
         progress.rows_seen += rows
         self.run.seconds += seconds
         history.loss.append(loss)
@@ -151,37 +162,30 @@ class ModelFit:
             history.validation_loss.append(validation[0])
             history.validation_score.append(validation[1])
             self.say(f"Validation score: {validation[1]:f}")
-        is_best = self._count_stale(loss, validation)
+        self._count_stale(loss, validation)
         self._plan_next_epoch()
-        return is_best
 
     def _plan_next_epoch(self) -> None:
         progress, hyper = self.state.progress, self.hyperparameters
         if hyper.schedule == "invscaling":
             progress.rate = progress.initial_rate / (progress.rows_seen + 1) ** hyper.power_t
-        # The training loss is noisy while a cosine schedule's rate is high, and falls again as that does.
-        runs_to_end = hyper.schedule == "cosine" and hyper.monitor == "training"
-        if progress.stale_epochs > hyper.patience and not runs_to_end:
+        if progress.stale_epochs > hyper.patience and not hyper.runs_to_end:
             self._stall()
         if not self.run.ended and self.run.seconds >= hyper.max_time:
             self.run.ended = "time"
         if not self.run.ended and progress.epochs >= hyper.epochs:
             self.run.ended = "epochs"
 
-    def _count_stale(self, loss: float, validation: tuple[float, float] | None) -> bool:
+    def _count_stale(self, loss: float, validation: tuple[float, float] | None) -> None:
         progress, hyper = self.state.progress, self.hyperparameters
         if hyper.monitor == "training" or not validation:
-            stale, is_best = loss > progress.best_loss - hyper.tol, False
+            stale = loss > progress.best_loss - hyper.tol
             progress.best_loss = min(progress.best_loss, loss)
         else:
             merit = validation[1] if hyper.monitor == "score" else -validation[0]
-            stale, is_best = (
-                not merit >= progress.best_validation + hyper.tol,
-                merit > progress.best_validation,
-            )
+            stale = not merit >= progress.best_validation + hyper.tol
             progress.best_validation = max(progress.best_validation, merit)
         progress.stale_epochs = progress.stale_epochs + 1 if stale else 0
-        return is_best
 
     def _stall(self) -> None:
         progress, hyper = self.state.progress, self.hyperparameters

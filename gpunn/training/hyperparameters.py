@@ -34,6 +34,11 @@ class Hyperparameters:
     warmup_steps: int = 0  # over which the rate rises linearly
     anneals_in_time: bool = False  # a cosine schedule also ends by `max_time`
 
+    @property
+    def runs_to_end(self) -> bool:
+        """The training loss is noisy while a cosine schedule's rate is high, and falls again as that does."""
+        return self.schedule == "cosine" and self.monitor == "training"
+
     def encode(self) -> dict[str, Any]:
         stored = {name: value for name, value in vars(self).items() if value or name not in _NOT_IN_VERSION_1}
         return stored | {"optimizer": {"name": self.optimizer._name, **vars(self.optimizer)}}

@@ -1,51 +1,160 @@
-"""An epoch's plan: the host works out every step's numbers ahead, so that engines only look them up."""
+"""An epoch's plan: the host works out every step's numbers ahead, so that engines only look them up.
+
+The next epoch is planned while this one runs, as if no model stopped and no learning rate changed.
+Everything here is an array over the models, so a stack of a thousand takes no more calls than one.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpunn.engines.ops import Order, Plan, Setting, Stack, Walk
+from gpunn.engines.ops import Epoch, Order, Plan, Setting, Stack, Walk
 from gpunn.layers import dropout
 from gpunn.layers.architecture import Array
 from gpunn.training.fit import ModelFit
+from gpunn.training.randomness import Shuffler
+from gpunn.training.stacking import Batches
 
 
-def plan_epoch(fits: Sequence[ModelFit], stack: Stack, order: Order, weights: Array) -> tuple[Array, Array]:
-    """The plan, and the rows that each model trains on at each step, (S, M): 0 where it skips the step."""
-    step = np.arange(order.steps)[:, None]
-    rows = np.minimum(np.maximum(order.walks[:, Walk.COUNT] - step * order.batch, 0), order.batch)
-    rows, weight = fits[0].rows.total(
-        np.array([rows, rows if weights is None else weights.sum(axis=2)], float)
-    )
-    taken = weight > 0
-    plan = np.zeros((*rows.shape, len(Plan)))
-    np.divide(1, weight, out=plan[..., Plan.INVERSE_BATCH_WEIGHT], where=taken)
-    np.divide(rows, weight, out=plan[..., Plan.LOSS_WEIGHT], where=taken)
-    plan[..., Plan.RATE] = [fit.state.progress.rate for fit in fits]
-    if cosine := [model for model, fit in enumerate(fits) if fit.hyperparameters.schedule == "cosine"]:
-        steps = np.maximum(np.count_nonzero(rows[:, cosine], axis=0), 1)
-        position = np.array([_position(fits[m], step[:, 0] / own) for m, own in zip(cosine, steps)]).T
-        plan[:, cosine, Plan.RATE] *= (1 + np.cos(np.pi * position)) / 2
-    count = np.maximum(taken.cumsum(axis=0) + [fit.state.steps for fit in fits], 1)
-    plan[..., Plan.RATE] *= np.minimum(1, count / [fit.hyperparameters.warmup_steps or 1 for fit in fits])
-    plan[..., Plan.STEP_SIZE] = plan[..., Plan.RATE] * fits[0].hyperparameters.optimizer._correction(
-        stack.settings, count
-    )
-    if stack.averages:  # corrected as Adam's moments are, so that the initial weights do not linger in it
-        decay = stack.settings[:, Setting.AVERAGING]
-        plan[..., Plan.AVERAGE_WEIGHT] = (1 - decay) / (1 - decay**count)
-    if stack.dropout.any():
-        plan[..., Plan.KEY] = dropout.step_keys(np.array([fit.run.dropout_seed for fit in fits]), count)
-    return plan, rows * taken
+class BatchSizes(NamedTuple):
+    """(S, M), over all the shards."""
+
+    rows: Array  # that the model trains on: 0 where it skips the step
+    inverse_weight: Array
+    loss_weight: Array
+    steps_taken: Array  # up to and with this one
+    batches: Array  # (M,): those with any rows, whatever their weight
 
 
-def _position(fit: ModelFit, share: Array) -> Array:
-    """How far along its cosine schedule a fit is, from 0 to 1, at these shares of the coming epoch."""
-    hyper, progress = fit.hyperparameters, fit.state.progress
-    position = (progress.epochs + share) / hyper.epochs
-    if hyper.anneals_in_time and progress.history.seconds:
-        seconds = fit.run.seconds + share * progress.history.seconds[-1]
-        return np.maximum(position, np.minimum(1, seconds / hyper.max_time))
-    return position
+@dataclass
+class PlannedEpoch:
+    epoch: Epoch
+    draws: list[
+        tuple[Array, dict[str, Any]]
+    ]  # for each line of shuffles: the order, and the generator after it
+    sizes: BatchSizes
+    running: Array  # (M,)
+    rates: Array  # (M,): those that it was planned for
+    rows: Array  # (M,): in the whole epoch
+    rows_by_step: Array  # (S,): of all the models
+
+
+class Planner:
+    def __init__(self, fits: Sequence[ModelFit], stack: Stack, batches: Batches) -> None:
+        self._stack, self._batches, self._total = stack, batches, fits[0].rows.total
+        self._optimizer = fits[0].hyperparameters.optimizer
+        hypers = [fit.hyperparameters for fit in fits]
+        self._last_epochs = np.array([hyper.epochs for hyper in hypers])
+        self._is_cosine = np.array([hyper.schedule == "cosine" for hyper in hypers])
+        self._warmup_steps = np.array([hyper.warmup_steps or 1 for hyper in hypers])
+        self._time_to_anneal = np.array(
+            [hyper.max_time if hyper.anneals_in_time else np.inf for hyper in hypers]
+        )
+        self._dropout_seeds = np.array([fit.run.dropout_seed for fit in fits])
+        self._is_weighted = bool(self._total(batches.weighted))
+        self._share_shufflers(fits)
+        # Where the models will stand when the latest epoch that was handed out has ended.
+        self._epochs = np.array([fit.state.progress.epochs for fit in fits])
+        self._steps = np.array([fit.state.steps for fit in fits])
+        self._latest: PlannedEpoch | None = None
+        self._ahead: PlannedEpoch | None = None
+        self._unweighted_sizes: BatchSizes | None = None
+
+    def _share_shufflers(self, fits: Sequence[ModelFit]) -> None:
+        lines: dict[Hashable, int] = {}
+        self.shufflers: list[Shuffler] = []
+        for walk, fit in zip(self._batches.walks, fits):
+            arguments = fit.run, len(fit.rows), fit.hyperparameters.shuffle
+            walk[Walk.SHUFFLE] = line = lines.setdefault(Shuffler.key(*arguments), len(lines))
+            walk[Walk.STRIDE], walk[Walk.SHIFT] = fit.run.stride, fit.run.shift
+            if line == len(self.shufflers):
+                self.shufflers.append(Shuffler(*arguments))
+
+    def next_epoch(self, running: Array, rates: Array, clock: tuple[Array, float]) -> PlannedEpoch:
+        """`clock` is each model's seconds so far, and those of the last epoch."""
+        planned, self._ahead = self._ahead or self._plan(running, rates), None
+        if (stopped := planned.running & ~running).any():
+            _leave_out(planned, np.flatnonzero(stopped))
+        if np.isfinite(self._time_to_anneal).any() or (planned.rates != rates)[running].any():
+            planned.rates = rates.copy()
+            self._fill_rates(planned, clock)
+        self._epochs, self._steps = (
+            self._epochs + running,
+            self._steps + running * planned.sizes.steps_taken[-1],
+        )
+        self._latest = planned
+        return planned
+
+    def plan_ahead(self) -> None:
+        """It touches no fit and nothing that the engine reads, so another thread may run it."""
+        assert self._latest is not None
+        if (self._epochs < self._last_epochs)[self._latest.running].any():
+            self._ahead = self._plan(self._latest.running, self._latest.rates)
+
+    def _plan(self, running: Array, rates: Array) -> PlannedEpoch:
+        shuffles = np.zeros((len(self.shufflers), self._batches.length), np.int32)
+        for line in np.unique(self._batches.walks[running, Walk.SHUFFLE]).tolist():
+            order = self.shufflers[line].advance()
+            shuffles[line, : len(order)] = order
+        draws = [(shuffler.order, shuffler.generator_state) for shuffler in self.shufflers]
+        order, weights = self._batches.order(shuffles, running)
+        sizes = self._batch_sizes(order, weights)
+        epoch = Epoch(order, np.zeros((*sizes.rows.shape, len(Plan))), weights)
+        np.multiply(sizes.inverse_weight, running, out=epoch.plan[..., Plan.INVERSE_BATCH_WEIGHT])
+        np.multiply(sizes.loss_weight, running, out=epoch.plan[..., Plan.LOSS_WEIGHT])
+        rows = sizes.rows.sum(axis=0) * running, sizes.rows.sum(axis=1, where=running)
+        planned = PlannedEpoch(epoch, draws, sizes, running.copy(), rates.copy(), *rows)
+        self._fill_rates(planned, clock=None)
+        return planned
+
+    def _batch_sizes(self, order: Order, weights: Array) -> BatchSizes:
+        if self._unweighted_sizes:
+            return self._unweighted_sizes
+        rows = np.clip(self._batches.counts - np.arange(order.steps)[:, None] * order.batch, 0, order.batch)
+        rows, weight = self._total(np.array([rows, rows if weights is None else weights.sum(axis=2)], float))
+        taken = weight > 0
+        sizes = BatchSizes(
+            rows * taken,
+            np.divide(1, weight, out=np.zeros_like(weight), where=taken),
+            np.divide(rows, weight, out=np.zeros_like(weight), where=taken),
+            taken.cumsum(axis=0),
+            np.count_nonzero(rows, axis=0),
+        )
+        self._unweighted_sizes = None if self._is_weighted else sizes
+        return sizes
+
+    def _fill_rates(self, planned: PlannedEpoch, clock: tuple[Array, float] | None) -> None:
+        """The columns that follow from the learning rates, and from how many steps each model has taken."""
+        plan, settings, rate = planned.epoch.plan, self._stack.settings, planned.rates
+        count = np.maximum(planned.sizes.steps_taken + self._steps, 1)
+        if self._is_cosine.any():
+            share = np.arange(len(plan))[:, None] / planned.sizes.batches
+            position = (self._epochs + share) / self._last_epochs
+            if clock:
+                position = np.maximum(
+                    position, np.minimum(1, (clock[0] + share * clock[1]) / self._time_to_anneal)
+                )
+            rate = np.where(self._is_cosine, rate * ((1 + np.cos(np.pi * position)) / 2), rate)
+        if (self._steps + 1 < self._warmup_steps).any():
+            rate = rate * np.minimum(1, count / self._warmup_steps)
+        plan[..., Plan.RATE] = rate
+        plan[..., Plan.STEP_SIZE] = rate * self._optimizer._correction(settings, count)
+        if self._stack.averages:  # corrected as Adam's moments are, so that the initial weights do not linger
+            decay = settings[:, Setting.AVERAGING]
+            plan[..., Plan.AVERAGE_WEIGHT] = (1 - decay) / (1 - decay**count)
+        if self._stack.dropout.any():
+            plan[..., Plan.KEY] = dropout.step_keys(self._dropout_seeds, count)
+
+
+def _leave_out(planned: PlannedEpoch, models: Array) -> None:
+    epoch = planned.epoch
+    epoch.order.walks[models, Walk.COUNT] = 0
+    epoch.plan[:, models, Plan.INVERSE_BATCH_WEIGHT] = epoch.plan[:, models, Plan.LOSS_WEIGHT] = 0
+    if epoch.weights is not None:
+        epoch.weights[:, models] = 0
+    planned.running[models], planned.rows[models] = False, 0
+    planned.rows_by_step -= planned.sizes.rows[:, models].sum(axis=1)

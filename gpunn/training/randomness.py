@@ -80,19 +80,14 @@ class Shuffler:
         self.order = np.arange(count, dtype=np.intp) if run.shuffle is None else run.shuffle
         self.generator_state = run.generator  # as it was when `order` had been drawn
         self._generator = restored(run.generator) if shuffles else None
-        self._next: tuple[Array, dict[str, Any]] | None = None
 
     @staticmethod
     def key(run: TrainingRun, count: int, shuffles: bool) -> Hashable:
         return count, shuffles, _identity(run.generator), _identity(run.shuffle)
 
-    def draw_ahead(self) -> None:
-        if self._generator and self._next is None:
-            order = self.order.copy()
-            self._generator.shuffle(order)
-            self._next = order, state_of(self._generator)
-
-    def advance(self) -> None:
-        self.draw_ahead()
-        if self._next:
-            (self.order, self.generator_state), self._next = self._next, None
+    def advance(self) -> Array:
+        """The next epoch's order, as a new array."""
+        if self._generator:
+            self.order = self._generator.permutation(self.order)
+            self.generator_state = state_of(self._generator)
+        return self.order

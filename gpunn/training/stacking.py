@@ -150,8 +150,9 @@ class Batches:
 
     def order(self, shuffles: Array, active: Array) -> tuple[Order, Array]:
         """An epoch's order, and the weights of its batches' rows if any model has weights."""
-        self.walks[:, Walk.COUNT] = self.counts * active
-        order = Order(self._rows, shuffles, self.walks, self.steps, self.batch)
+        walks = self.walks.copy()  # an engine may still be reading the last epoch's
+        walks[:, Walk.COUNT] = self.counts * active
+        order = Order(self._rows, shuffles, walks, self.steps, self.batch)
         return order, order.spread(self._weights, 0.0) if self.weighted else None
 
     def _weights(self, model: int) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,13 +12,13 @@ import numpy as np
 from gpunn.data.arrays import to_host
 from gpunn.engines.choice import build_engine
 from gpunn.engines.device import Device
-from gpunn.engines.ops import Epoch, Setting, Stack, Total, Walk
+from gpunn.engines.ops import Setting, Stack, Total
 from gpunn.inference.predictor import Predictor
 from gpunn.layers.architecture import Array
+from gpunn.training.bookkeeping import Bookkeeper, Results
 from gpunn.training.fit import ModelFit
 from gpunn.training.passes import Validation
-from gpunn.training.plan import plan_epoch
-from gpunn.training.randomness import Shuffler
+from gpunn.training.plan import PlannedEpoch, Planner
 from gpunn.training.stacking import (
     Batches,
     Store,
@@ -48,121 +48,82 @@ class Trainer:
         self._batches = Batches(
             [fit.rows for fit in fits], self._store, fits[0].hyperparameters.batch_size, self._longest
         )
-        self._share_shufflers(fits)
         self._stack = stack = self._stack_of(fits)
-        task = self._batches.task(
-            stack, len(self._shufflers), max(fit.hyperparameters.epochs for fit in self._all)
-        )
-        self.engine_name, self._engine = build_engine(self.engine_name, device, task)
+        self._planner, self._books = Planner(fits, stack, self._batches), Bookkeeper(fits)
+        self._loss_scales = np.array([fit.hyperparameters.loss_scale for fit in fits])
+        self._monitored = [model for model, fit in enumerate(fits) if fit.monitor]
+        epochs = max(fit.hyperparameters.epochs for fit in self._all)
+        task = self._batches.task(stack, len(self._planner.shufflers), epochs)
         self._validation = None
-        if self._validation_store:
-            shares = [fit.validation for fit in fits if fit.validation]
-            self._validation = Validation(
-                without_training(stack), device, shares, self._validation_store, self.engine_name
-            )
         self._best: Array = None
         self._has_new_best = np.zeros(len(fits), bool)
+        self.engine_name, self._engine = build_engine(self.engine_name, device, task)
         self.fits = fits
+        if self._validation_store:
+            shares, store = [fit.validation for fit in fits if fit.validation], self._validation_store
+            self._validation = Validation(without_training(stack), device, shares, store, self.engine_name)
 
     def _stack_of(self, fits: Sequence[ModelFit]) -> Stack:
         return training_stack(fits, self._device)
 
-    def _time_left(self, running: list[int]) -> float:
+    def _time_left(self) -> float:
         """Time that runs out for every model cuts the epoch short."""
-        return max(self.fits[m].hyperparameters.max_time - self.fits[m].run.seconds for m in running)
+        return float((self._books.max_time - self._books.seconds)[self._books.running].max())
 
     def _seconds_since(self, started: float) -> float:
         return time.perf_counter() - started
 
-    def _share_shufflers(self, fits: Sequence[ModelFit]) -> None:
-        lines: dict[Hashable, int] = {}
-        self._shufflers: list[Shuffler] = []
-        for walk, fit in zip(self._batches.walks, fits):
-            arguments = fit.run, len(fit.rows), fit.hyperparameters.shuffle
-            walk[Walk.SHUFFLE] = line = lines.setdefault(Shuffler.key(*arguments), len(lines))
-            walk[Walk.STRIDE], walk[Walk.SHIFT] = fit.run.stride, fit.run.shift
-            if line == len(self._shufflers):
-                self._shufflers.append(Shuffler(*arguments))
-        self._shuffles = np.zeros((len(lines), self._batches.length), np.int32)
+    def _plan_ahead(self) -> None:
+        self._engine.meanwhile(self._planner.plan_ahead)
 
     def drop_stopped(self) -> None:
         """Shrink the stack in eighths. Its size goes by how many still run, so a resume has the same."""
-        if self._engine.skips_stopped:
-            return
-        running = [fit for fit in self.fits if not fit.run.ended]
         eighth = math.ceil(len(self._all) / 8)
-        size = math.ceil(len(running) / eighth) * eighth
-        if size < len(self.fits):
+        size = math.ceil(np.count_nonzero(self._books.running) / eighth) * eighth
+        if size < len(self.fits) and not self._engine.skips_stopped:
             self.pull()
-            self.load([*running, *(fit for fit in self.fits if fit.run.ended)][:size])
-
-    def _next_epoch(self, running: list[int]) -> tuple[Epoch, Array]:
-        lines = self._batches.walks[:, Walk.SHUFFLE].tolist()
-        self._drawing = {lines[model]: self._shufflers[lines[model]] for model in running}
-        for line, shuffler in self._drawing.items():
-            shuffler.advance()
-            self._shuffles[line, : len(shuffler.order)] = shuffler.order
-        for model in running:
-            run, shuffler = self.fits[model].run, self._shufflers[lines[model]]
-            run.shuffle, run.generator = shuffler.order, shuffler.generator_state
-        active = np.array([not fit.run.ended for fit in self.fits])
-        order, weights = self._batches.order(self._shuffles, active)
-        plan, rows = plan_epoch(self.fits, self._stack, order, weights)
-        return Epoch(order, plan, weights), rows
-
-    def _draw_ahead(self) -> None:
-        for shuffler in self._drawing.values():
-            shuffler.draw_ahead()
+            self.load(sorted(self.fits, key=lambda fit: bool(fit.run.ended))[:size])
 
     def run_epoch(self, on_rows: Callable[[int], None]) -> None:
-        started = time.perf_counter()
-        running = [model for model, fit in enumerate(self.fits) if not fit.run.ended]
-        epoch, rows = self._next_epoch(running)
-        deadline = started + self._time_left(running)
-        engine, steps, done = self._engine, len(rows), 0
-        engine.start_epoch(epoch)
-        engine.meanwhile(self._draw_ahead)
+        engine, books, started = self._engine, self._books, time.perf_counter()
+        planned = self._planner.next_epoch(books.running, books.rates, (books.seconds, books.epoch_seconds))
+        deadline, rows, done = started + self._time_left(), planned.rows_by_step, 0
+        engine.start_epoch(planned.epoch)
+        self._plan_ahead()
         try:
-            while done < steps and (time.perf_counter() < deadline or not rows[:done].any()):
+            while done < len(rows) and (time.perf_counter() < deadline or not rows[:done].any()):
                 if done:
                     engine.wait()  # or the device's queue would grow past what Ctrl-C can stop
-                count = min(engine.steps_per_call, steps - done)
+                count = min(engine.steps_per_call, len(rows) - done)
                 engine.run(done, count)
                 done += count
+                books.catch_up()
                 on_rows(int(rows[done - count : done].sum()))
-        finally:
-            for fit, taken in zip(self.fits, (rows[:done] > 0).sum(axis=0).tolist()):
-                fit.state.steps += taken
-        self._end_epoch(running, rows[:done].sum(axis=0).tolist(), started)
+            results = self._results(_so_far(planned, done), started)
+        except KeyboardInterrupt:
+            books.take(_so_far(planned, done))
+            raise
+        self._keep_best(books.take(results))
 
-    def _end_epoch(self, running: list[int], rows: list[float], started: float) -> None:
-        totals = self._engine.totals()
-        losses = self.fits[0].rows.total(totals[:, Total.LOSS]).tolist()
-        penalties, squares = (
-            self._stack.settings[:, Setting.PENALTY].tolist(),
-            totals[:, Total.SQUARES].tolist(),
-        )
-        validation = self._validation and self._validation()
-        seconds, best = self._seconds_since(started), []
-        for model in running:
-            fit, scale = self.fits[model], self.fits[model].hyperparameters.loss_scale
-            if not rows[model]:  # time ran out before its first batch with any weight
-                fit.run.ended = "time"
-                continue
-            penalty = penalties[model] / 2 * squares[model] if penalties[model] else 0.0
-            held_out = (
-                (scale * float(validation[0][model]), float(validation[1][model])) if validation else None
-            )
-            if fit.monitor and held_out:
-                held_out = held_out[0], fit.monitor(self._validation_logits(model))
-            if fit.end_epoch(
-                (scale * losses[model] + penalty) / rows[model], held_out, int(rows[model]), seconds
-            ):
-                best.append(model)
-        if best:
+    def _results(self, results: Results, started: float) -> Results:
+        totals, penalties = self._engine.totals(), self._stack.settings[:, Setting.PENALTY]
+        summed = self._loss_scales * self.fits[0].rows.total(totals[:, Total.LOSS])
+        with np.errstate(all="ignore"):  # a model with no rows gets NaN
+            loss = (summed + np.where(penalties, penalties / 2 * totals[:, Total.SQUARES], 0)) / results.rows
+        validation = None
+        if self._validation:
+            held_out_loss, score = self._validation()
+            for model in self._monitored:
+                if (monitor := self.fits[model].monitor) and np.isfinite(loss[model]):
+                    score[model] = monitor(self._validation_logits(model))
+            validation = self._loss_scales * held_out_loss, score
+        return results._replace(loss=loss, validation=validation, seconds=self._seconds_since(started))
+
+    def _keep_best(self, is_best: Array) -> None:
+        if is_best.any():
             parameters = shown_parameters(self._stack)
             self._best = self._device.xp.zeros_like(parameters) if self._best is None else self._best
-            chosen = slice(None) if len(best) == len(self.fits) else best
+            chosen = slice(None) if is_best.all() else np.flatnonzero(is_best)
             self._best[chosen], self._has_new_best[chosen] = parameters[chosen], True
 
     def _validation_logits(self, model: int) -> Array:
@@ -177,6 +138,7 @@ class Trainer:
 
     def pull(self) -> None:
         """Bring the fits' host states up to date."""
+        self._books.catch_up()
         stack, plain = self._stack, self._stack.architecture.layout
         parameters, moments = (
             stack.layout.convert(to_host(a), plain) for a in (stack.parameters, stack.moments)
@@ -197,6 +159,7 @@ class Trainer:
                 fit.run.best_parameters = best[model].copy()
             if not fit.error and not np.isfinite(fit.state.parameters).all():
                 fit.diverge()
+                self._books.running[model] = False
         self._has_new_best[:] = False
 
     def close(self) -> None:
@@ -205,4 +168,13 @@ class Trainer:
             if self._validation:
                 self._validation.close()
             self.fits = ()
-            del self._engine, self._validation, self._stack, self._best
+            del self._engine, self._validation, self._stack, self._best, self._planner, self._books
+
+
+def _so_far(planned: PlannedEpoch, done: int) -> Results:
+    """The steps and rows of each model, after so many steps of the epoch."""
+    sizes = planned.sizes
+    if done == len(sizes.rows):
+        return Results(planned, sizes.steps_taken[-1], planned.rows)
+    rows = sizes.rows[:done] * planned.running
+    return Results(planned, np.count_nonzero(rows, axis=0), rows.sum(axis=0))

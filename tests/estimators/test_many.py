@@ -16,7 +16,7 @@ from gpunn import (
     fit_together,
 )
 from gpunn.engines.ops import Walk
-from gpunn.training import trainer
+from gpunn.training.plan import Planner
 from tests.support import assert_close, problem
 
 X, SIGNAL = problem(70, 4, 3, "huber")
@@ -34,13 +34,15 @@ BASE = {
 @pytest.fixture
 def epochs(monkeypatch):
     """The row order of each epoch that any stack runs."""
-    seen, plan = [], trainer.plan_epoch
+    seen, plan = [], Planner.next_epoch
 
-    def watched(jobs, stack, order, *rest):
+    def watched(*arguments):
+        planned = plan(*arguments)
+        order = planned.epoch.order
         seen.append((order.resolve(), order.walks.copy(), len(order.shuffles)))
-        return plan(jobs, stack, order, *rest)
+        return planned
 
-    monkeypatch.setattr(trainer, "plan_epoch", watched)
+    monkeypatch.setattr(Planner, "next_epoch", watched)
     return seen
 
 

@@ -1,0 +1,84 @@
+"""Giving a stack's fits their epochs' results, without keeping the device waiting.
+
+`ModelFit.end_epoch` decides everything, one model at a time. Most epochs cannot change what a model does
+next, so only the others are told at once; the rest catch up when the next epoch has been launched.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpunn.engines.ops import Walk
+from gpunn.layers.architecture import Array
+from gpunn.training.fit import ModelFit
+from gpunn.training.plan import PlannedEpoch
+
+
+class Results(NamedTuple):
+    """Of one epoch, each (M,)."""
+
+    planned: PlannedEpoch
+    steps: Array
+    rows: Array
+    loss: Array = None  # or None, if Ctrl-C came before the epoch's end
+    validation: tuple[Array, Array] | None = None  # the loss and the score
+    seconds: float = 0.0
+
+
+class Bookkeeper:
+    def __init__(self, fits: Sequence[ModelFit]) -> None:
+        self._fits, hypers = fits, [fit.hyperparameters for fit in fits]
+        self.running = np.array([not fit.run.ended for fit in fits])
+        self.rates = np.array([fit.state.progress.rate for fit in fits])
+        self.seconds = np.array([fit.run.seconds for fit in fits])
+        self.max_time = np.array([hyper.max_time for hyper in hypers])
+        self.epoch_seconds = (fits[0].state.progress.history.seconds or [0.0])[-1]
+        self._watches_score = np.array([hyper.monitor == "score" for hyper in hypers])
+        self._keeps_best = np.array([hyper.monitor != "training" for hyper in hypers])
+        self._best = np.array([fit.state.progress.best_validation for fit in fits])
+        self._is_urgent = np.array([fit.needs_next_result_at_once() for fit in fits])
+        self._results: Results | None = None
+        self._waiting: deque[int] = deque()
+
+    def take(self, results: Results) -> Array:
+        """Returns which models have just had the epoch that they should keep."""
+        self.catch_up()
+        self._results, ran, is_best = results, self.running.copy(), np.zeros(len(self._fits), bool)
+        urgent = ran
+        if results.loss is not None:
+            self.seconds, self.epoch_seconds = self.seconds + ran * results.seconds, results.seconds
+            is_valid = ran & np.isfinite(results.loss)
+            urgent = ran & (self._is_urgent | ~is_valid | (self.seconds >= self.max_time))
+            if results.validation:
+                merit = np.where(self._watches_score, results.validation[1], -results.validation[0])
+                is_best = is_valid & self._keeps_best & (merit > self._best)
+                self._best[is_best] = merit[is_best]
+        self._waiting.extend(np.flatnonzero(ran & ~urgent).tolist())
+        for model in np.flatnonzero(urgent).tolist():
+            self._tell(model)
+        return is_best
+
+    def catch_up(self) -> None:
+        while self._waiting:
+            self._tell(self._waiting.popleft())
+
+    def _tell(self, model: int) -> None:
+        fit, results = self._fits[model], self._results
+        assert results is not None
+        line = results.planned.epoch.order.walks[model, Walk.SHUFFLE]
+        fit.run.shuffle, fit.run.generator = results.planned.draws[line]
+        fit.state.steps += int(results.steps[model])
+        if results.loss is None:
+            return
+        if rows := int(results.rows[model]):
+            both = results.validation
+            validation = both and (float(both[0][model]), float(both[1][model]))
+            fit.end_epoch(float(results.loss[model]), validation, rows, results.seconds)
+        else:  # time ran out before its first batch with any weight
+            fit.run.ended = "time"
+        self.running[model], self.rates[model] = not fit.run.ended, fit.state.progress.rate
+        self._is_urgent[model] = fit.needs_next_result_at_once()
