@@ -53,6 +53,7 @@ class Bookkeeper:
             self.seconds, self.epoch_seconds = self.seconds + ran * results.seconds, results.seconds
             is_valid = ran & np.isfinite(results.loss)
             urgent = ran & (self._is_urgent | ~is_valid | (self.seconds >= self.max_time))
+            urgent[ran.argmax()] = True  # the progress bar shows its loss
             if results.validation:
                 merit = np.where(self._watches_score, results.validation[1], -results.validation[0])
                 is_best = is_valid & self._keeps_best & (merit > self._best)

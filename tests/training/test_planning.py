@@ -1,0 +1,63 @@
+"""An epoch is planned during the one before, and the plan still follows what that one decided."""
+
+import numpy as np
+import pytest
+from sklearn.base import clone
+
+import gpunn
+from gpunn.engines.numpy.eager import EagerCpu
+from gpunn.training.fit import ModelFit
+from gpunn.training.plan import Planner
+from tests.support import REFERENCE, assert_close, problem
+
+X, Y = problem(50, 3, 1, "huber")
+Y = Y[:, 0]
+BASE = {"hidden_layer_sizes": 4, "batch_size": 16, "max_iter": 7, "precision": "float64", "random_state": 0}
+
+
+@pytest.fixture
+def planning_ahead(monkeypatch):
+    """The CPU's `eager` then does the host's work as a GPU's engines do."""
+    return lambda: monkeypatch.setattr(EagerCpu, "meanwhile", lambda engine, work: work())
+
+
+@pytest.mark.parametrize("weights", [None, np.arange(50) % 3])
+def test_stops_and_new_rates_reach_a_plan_that_was_made_ahead(weights, planning_ahead):
+    own = [
+        {"learning_rate": "adaptive", "tol": 9, "n_iter_no_change": 1},
+        {"learning_rate": "invscaling", "random_state": 1},
+        {"tol": 9, "n_iter_no_change": 2},
+        {"learning_rate": "cosine", "dropout": 0.2, "weight_averaging": 0.5},
+        {"max_iter": 2},
+    ] * 2  # ten, so that a model can stop without being dropped from the stack
+    own[-1] = own[-3] = {}
+    models = [gpunn.MLPRegressor(**BASE | REFERENCE | options, solver="sgd") for options in own]
+    alone = [clone(model).fit(X, Y, weights) for model in models]
+    planning_ahead()
+    for model, expected in zip(gpunn.fit_together(models, X, Y, weights), alone):
+        assert_close(model.coefs_, expected.coefs_)
+        assert_close(model.loss_curve_, expected.loss_curve_)
+        assert model.network_._state.steps == expected.network_._state.steps
+
+
+def test_between_two_epochs_nothing_is_planned_and_one_model_is_visited(planning_ahead, monkeypatch):
+    events = []
+
+    def note(cls, name):
+        method = getattr(cls, name)
+        monkeypatch.setattr(
+            cls, name, lambda *given, **more: (events.append(name), method(*given, **more))[1]
+        )
+
+    planning_ahead()
+    for watched in [
+        (EagerCpu, "totals"),
+        (EagerCpu, "start_epoch"),
+        (Planner, "_plan"),
+        (ModelFit, "end_epoch"),
+    ]:
+        note(*watched)
+    gpunn.MLPEnsembleRegressor(gpunn.MLPRegressor(**BASE, **REFERENCE), 9).fit(X, Y)
+    gaps = [events[place + 1 : place + 3] for place, name in enumerate(events) if name == "totals"]
+    assert gaps[:-1] == [["end_epoch", "start_epoch"]] * 6  # the one model that the progress bar shows
+    assert (events.count("_plan"), events.count("end_epoch")) == (7, 63)
