@@ -1,4 +1,4 @@
-"""The peak memory of `gpunn predict` as its file grows tenfold: python -m bench.streaming [ROWS]."""
+"""The peak memory of `gpunn predict` as its file grows threefold: python -m bench.streaming [ROWS]."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ def main(rows: int) -> None:
         train, model = os.path.join(folder, "train.csv"), os.path.join(folder, "model")
         run("-c", _WRITE, "2000", train)
         run("-m", "gpunn", "fit", train, "--target", "y", "--drop", "id", "--effort", "fast", "-o", model)
-        for suffix in (".csv", ".parquet"):
+        for suffix in (".csv", ".csv.gz", ".parquet"):
             path, output = (os.path.join(folder, name + suffix) for name in ("new", "predictions"))
-            for count in (rows, 10 * rows):
+            for count in (rows, 3 * rows):
                 run("-c", _WRITE, str(count), path)
                 peak, seconds = run("-m", "gpunn", "predict", model, path, "--keep", "id", "-o", output)
                 size = os.path.getsize(path) / 2**20
@@ -43,4 +43,4 @@ def main(rows: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 300_000)
+    main(int(sys.argv[1]) if sys.argv[1:] else 2_000_000)

@@ -93,6 +93,7 @@ def _write_parquet(file: BinaryIO, chunks: Iterable[Columns]) -> None:
                 types = {name: types.get(name) or _sql_type(cells) for name, cells in columns.items()}
                 spool.write(_csv_bytes(zip(*columns.values()), ","))
         types = {name: sql_type or "VARCHAR" for name, sql_type in types.items()}
+        reading.limit_memory(connection, 32 * len(types))  # a row group is written at a time
         connection.execute(_TO_PARQUET, {"text": glob.escape(text), "types": types, "parquet": parquet})
         with open(parquet, "rb") as result:
             shutil.copyfileobj(result, file)

@@ -23,6 +23,7 @@ Rows = list[tuple[Any, ...]]
 COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 PARQUET = (".parquet", ".pq")
 _CHUNK_CELLS = 1 << 18
+_BUFFER_MB = 160  # DuckDB reads in blocks of 32 MB
 _FEWEST_ROWS = 128  # in a chunk, so that the first holds the header
 
 # An empty cell is "", and a cell that a short row lacks is None. DuckDB is left no reason to skip a line:
@@ -54,6 +55,12 @@ def connect() -> Any:
     return connection
 
 
+def limit_memory(connection: Any, columns: int) -> None:
+    """DuckDB keeps all that it has read of a CSV until it reaches this limit."""
+    with connection.cursor() as other:  # the connection's own query goes on
+        other.execute(f"SET memory_limit = '{_BUFFER_MB + columns // 4}MB'")
+
+
 def suffixes(path: str) -> list[str]:
     return [suffix.lower() for suffix in Path(path).suffixes[-2:]] or [""]
 
@@ -65,12 +72,15 @@ def is_parquet(path: str) -> bool:
 def text_chunks(path: str, separator: str | None, encoding: str | None) -> Generator[Rows, None, None]:
     """Every row of a text file, its header and any title included."""
     with _as_utf8(path, encoding) as readable, connect() as connection, _explaining_errors(path):
-        compression = {".gz": "gzip", ".zst": "zstd"}.get(suffixes(readable)[-1], "none")
+        compression = "zstd" if suffixes(readable)[-1] == ".zst" else "none"
         parameters = {"path": glob.escape(os.path.abspath(readable)), "compression": compression}
         if separator is not None:
             parameters["separator"] = "\t" if separator.lower() in ("tab", "\\t") else separator
         reader = _CSV.format("" if separator is None else ", delim = $separator")
-        yield from _fetched(connection.execute(f"SELECT * FROM {reader}", parameters))
+        result = connection.execute(f"SELECT * FROM {reader}", parameters)
+        if compression == "none":
+            limit_memory(connection, len(result.description))
+        yield from _fetched(result)
 
 
 def parquet_chunks(path: str) -> Generator[Rows, None, None]:
@@ -97,9 +107,9 @@ def _fetched(result: Any) -> Iterator[Rows]:
 
 @contextlib.contextmanager
 def _as_utf8(path: str, encoding: str | None) -> Iterator[str]:
-    """The file itself, or a decoded copy of one that DuckDB cannot read: it knows few encodings."""
+    """The file itself, or a decoded copy: DuckDB knows few encodings, and keeps all that it decompresses."""
     suffix = suffixes(path)[-1]
-    if encoding is None and suffix not in (".bz2", ".xz") and not is_stream(path):
+    if encoding is None and suffix not in COMPRESSED and not is_stream(path):
         yield path
         return
     with tempfile.TemporaryDirectory(prefix="gpunn-") as folder:
@@ -114,7 +124,7 @@ def _as_utf8(path: str, encoding: str | None) -> Iterator[str]:
             raise ValueError(f"--encoding {encoding} is unknown. Try cp1252 or utf-16.") from None
         except UnicodeError:
             raise ValueError(_undecodable(path, encoding or "UTF-8")) from None
-        except (EOFError, lzma.LZMAError, zlib.error) as error:
+        except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
             raise ValueError(f"{path} cannot be decompressed: {error}.") from None
         yield copy
 

@@ -57,6 +57,16 @@ def test_every_form_gives_the_clean_cells(name, tmp_path):
     assert read(folder / name) == (NAMES, ROWS)
 
 
+def test_zstandard(tmp_path):
+    duckdb.sql("SELECT 1 AS a, 2 AS price").write_csv(str(tmp_path / "a.csv.zst"), compression="zstd")
+    assert read(tmp_path / "a.csv.zst") == (["a", "price"], [["1", "2"]])
+
+
+def test_thousands_of_columns_fit_within_the_memory_limit(tmp_path):
+    (tmp_path / "a.csv").write_text(text([[*map(str, range(2000)), "price"], *[["1"] * 2001] * 3]))
+    assert len(read(tmp_path / "a.csv")[1]) == 3
+
+
 def test_what_is_skipped_is_said(tmp_path, capsys):
     (tmp_path / "a.csv").write_bytes(FORMS["spreadsheet.CSV"])
     read(tmp_path / "a.csv")
@@ -101,7 +111,7 @@ def test_no_row_is_dropped_in_silence(end, good_rows, tmp_path):
         ("a.csv", b"price,price\n1,2\n", "2 columns named 'price'"),
         ("a.csv", b"a,prise\n1,2\n", "lacks.*Is it 'prise'"),
         ("a.parquet", b"a,price\n1,2\n", "cannot be read"),
-        ("a.csv.gz", b"a,price\n1,2\n", "cannot be read"),
+        ("a.csv.gz", b"a,price\n1,2\n", "cannot be decompressed"),
         ("a.csv.gz", gzip.compress(text([NAMES, *ROWS * 999]).encode())[:-40], "cannot be"),
         ("a.csv.xz", lzma.compress(text().encode())[:-20], "cannot be decompressed"),
     ],
