@@ -11,6 +11,7 @@ from gpunn import checks
 from gpunn.data import reading
 from gpunn.data.arrays import is_sparse, on_host, to_host
 from gpunn.data.rows import Rows
+from gpunn.data.targets import check_target_range
 from gpunn.engines.ops import Dataset
 from gpunn.estimators import labels
 from gpunn.estimators.inputs import read_y
@@ -243,7 +244,7 @@ class TabularRegressor(Regressing, BaseTabular):
 
     def _targets(self, outcome: Outcome, y: Array, name: str) -> tuple[Array, Array]:
         if self.loss == "poisson":
-            reading.check_target_range(name, np.nan_to_num(y), "poisson")
+            check_target_range(name, np.nan_to_num(y), "poisson")
         return y, outcome.scaled(y)
 
     def predict(self, X: Any) -> Array:
