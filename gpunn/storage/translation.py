@@ -8,8 +8,8 @@ from typing import Any, Protocol
 from gpunn.engines.program import Style
 from gpunn.engines.recorder import Recorder, Variant
 from gpunn.formulas.tracing import Expression, ancestors
-from gpunn.layers import chain
 from gpunn.layers.architecture import Architecture
+from gpunn.layers.backprop import Layer, forward
 
 
 class Target(Protocol):
@@ -34,11 +34,11 @@ class Target(Protocol):
 
 
 def translate(
-    target: Target, architecture: Architecture, layers: Sequence[chain.Layer], x: Any, units: int
+    target: Target, architecture: Architecture, layers: Sequence[Layer], x: Any, units: int
 ) -> tuple[Any, int]:
     """What these of its layers make of x, which has this many units, and how many the result has."""
     given = Expression("given", units=units)
-    result, _ = chain.forward(Recorder(Variant(architecture), Style()), layers, given)
+    result, _ = forward(Recorder(Variant(architecture), Style()), layers, given)
     values = {given: x}
     for node in ancestors([result], lambda node: node is given):
         if node is not given:
