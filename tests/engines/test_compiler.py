@@ -102,3 +102,24 @@ def test_a_broken_numba_leaves_the_eager_engine(package, tmp_path):
     """
     output = run_python(code)
     assert output.startswith("eager") and "it is broken" in output
+
+
+def test_a_compile_whose_frame_ends_in_a_cycle_frees_its_module_once():
+    """A traceback inside Numba can keep our frame, whose objects are then finalised oldest first."""
+    code = f"""
+        import gc, sys
+        from gpunn.engines.numba import compiler
+
+        def parse_assembly(*arguments, parse=compiler.llvm.parse_assembly):
+            if sys._getframe(1).f_code.co_name == "_compile":
+                cycle = [sys._getframe(1)]
+                cycle.append(cycle)
+            return parse(*arguments)
+
+        compiler.llvm.parse_assembly = parse_assembly
+        gc.disable()
+        compiler._compile({OP!r})
+        gc.collect()
+        print("alive")
+    """
+    assert run_python(code) == "alive\n"

@@ -100,10 +100,15 @@ def _compile(source: str) -> bytes:
     namespace: dict[str, Any] = {"__name__": __name__}
     exec(compile(source, f"<{name}>", "exec"), namespace)
     function = as_cfunc(namespace["op"])
-    module = llvm.parse_assembly(function.inspect_llvm(), llvm.create_context())
+    # Closed in this order: the garbage collector might free the context first, and so the module twice.
+    with llvm.create_context() as context, llvm.parse_assembly(function.inspect_llvm(), context) as module:
+        return _machine_code(module, function.native_name, name)
+
+
+def _machine_code(module: Any, wrapper: str, name: str) -> bytes:
     # Leave out the C wrapper, which reports exceptions through Numba's own library. Ops raise none.
-    module.get_function(function.native_name).linkage = "available_externally"
-    op = module.get_function(function.native_name.removeprefix("cfunc."))
+    module.get_function(wrapper).linkage = "available_externally"
+    op = module.get_function(wrapper.removeprefix("cfunc."))
     op.name = name
     if needs := [
         called
