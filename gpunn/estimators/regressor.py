@@ -21,8 +21,10 @@ from gpunn.formulas.activations import Activation
 from gpunn.formulas.losses import LOSSES, Loss, loss_parameter, objective_of
 from gpunn.formulas.outputs import EXP
 from gpunn.layers.architecture import Architecture, Array
+from gpunn.storage.skl2onnx_hook import known_to_skl2onnx
 
 
+@known_to_skl2onnx
 class MLPRegressor(Regressing, BaseMLP):
     """scikit-learn's `MLPRegressor`, with all its parameters and attributes, and more after `max_fun`.
 
