@@ -111,14 +111,15 @@ class Regressing(RegressorMixin):
         """The targets: (rows,) for one output, else (rows, outputs)."""
         return self._map(X, lambda *chunk: as_targets(mean_output(*chunk)))
 
+    def _loss_parameter(self) -> Any:
+        return self._predictor()[0].architecture.loss_parameter
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² on X and y. With a list of quantiles, that of the one nearest to the median."""
         from sklearn.metrics import r2_score
 
         truth, guess = to_host(y), to_host(self.predict(X))
-        if guess.ndim == 2 and isinstance(
-            quantiles := self._predictor()[0].architecture.loss_parameter, tuple
-        ):
+        if guess.ndim == 2 and isinstance(quantiles := self._loss_parameter(), tuple):
             guess = guess[:, middle_quantile(quantiles)]
         if not self._ignores_missing:
             return float(r2_score(truth, guess, sample_weight=to_host(sample_weight)))

@@ -299,6 +299,9 @@ class TabularRegressor(Regressing, BaseTabular):
             X, type(self).__name__, lambda x: model.shares(x, np.full(len(x), number), self.device)
         )
 
+    def _loss_parameter(self) -> Any:
+        return self._fitted().mixture.architecture.loss_parameter
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² on X and y, averaged over the targets, each on the rows that have it."""
         y = self._read_y(y, Table(X).rows, "y")
