@@ -17,6 +17,8 @@ _CHUNK_ELEMENTS = 1 << 20
 
 
 def is_sparse(X: object) -> bool:
+    if type(X) is np.ndarray:
+        return False
     modules = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
     return any(module and module.issparse(X) for module in modules)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -110,7 +111,7 @@ class Stack:
 
     @property
     def averages(self) -> bool:
-        return bool(self.settings[:, Setting.AVERAGING].any())
+        return bool(np.count_nonzero(self.settings[:, Setting.AVERAGING]))
 
     def constant(self, name: str) -> Array:
         """A map's `Constant`, (M, K) in float64 on the host."""
@@ -164,7 +165,8 @@ class Order:
             line[: len(positions)] = values(model).take(positions)
         return np.ascontiguousarray(result.reshape(-1, self.steps, self.batch).swapaxes(0, 1))
 
-    def resolve(self) -> Array:
+    @cached_property
+    def resolved(self) -> Array:
         """The row of the data at each place, −1 for padding."""
         return self.spread(lambda model: self.rows[self.walks[model, Walk.ROWS]], np.int32(-1))
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import is_classifier
 
+from gpunn.data.arrays import device_of
 from gpunn.data.rows import Rows
 from gpunn.design import with_new_head
 from gpunn.engines.device import weight_type
@@ -21,10 +22,11 @@ from gpunn.estimators.fitting import MLPEstimator, warn_if_unconverged, warn_of_
 from gpunn.estimators.inputs import Problem
 from gpunn.estimators.settings import Settings, read_settings
 from gpunn.estimators.starting import begin_fit, generator_of, read_problem
+from gpunn.estimators.stream import Stream
 from gpunn.formulas.activations import activation_function
 from gpunn.inference.predictor import Predictor
 from gpunn.layers.architecture import Architecture, Array
-from gpunn.model import FitOptions, Given, fit_model
+from gpunn.model import FitOptions, Given, fit_model, unchanged_on_failure
 from gpunn.network import Network
 from gpunn.scaling import Scaling, as_scaling, with_scaling
 from gpunn.state import State
@@ -52,6 +54,7 @@ def is_stochastic(model: Any) -> bool:
 class BaseMLP(MLPEstimator):
     _net: Network | None = None
     _coefficients = Coefficients()
+    _stream: Stream | None = None  # of the latest calls of partial_fit
     _assigned_scaling: Scaling | None = None  # before there is a network to hold it
 
     def _keep_parameters(self, given: dict[str, Any]) -> None:
@@ -112,18 +115,28 @@ class BaseMLP(MLPEstimator):
         return fit
 
     def _partial_fit(self, training: tuple[Any, Any, Any], classes: Array) -> Self:
-        def begin(given: Given) -> list[ModelFit]:
+        stream, given = self._stream, Given(training)
+        with unchanged_on_failure(self), device_of(training[0]):
+            continues = stream is not None and stream.continues(self)
+            if not continues:
+                self._check_partial_settings()
             problem = read_problem(self, given, self._continues_fit(is_partial=True), classes)
-            return [begin_fit(self, problem, is_partial=True)]
+            if stream and continues and stream.takes(adopted := self._adopt_targets(problem, True)):
+                self._show_progress(stream.learn(self, adopted.rows))
+                return self
+            fit = begin_fit(self, problem, is_partial=True)
+            fit.expected_epochs = stream.expected_calls if stream else 1
+            fit_model(self, given, lambda _: [fit], FitOptions())
+            self._stream = Stream(self, fit, stream.calls if stream else 0)
+        return self
 
+    def _check_partial_settings(self) -> None:
         self._settings()
         for name, value in _NEED_A_WHOLE_FIT.items():
             if getattr(self, name, None) == value:
                 raise ValueError(
                     f"partial_fit does not support {name}={value!r}, which needs a whole fit. Use fit."
                 )
-        fit_model(self, Given(training), begin, FitOptions())
-        return self
 
     def _show(self, fits: Sequence[ModelFit]) -> None:
         self._publish(fits[0].state, fits[0].engine or getattr(self, "engine_", ""))
@@ -227,13 +240,18 @@ class BaseMLP(MLPEstimator):
     def _publish(self, state: State, engine: str) -> None:
         """Hold `state`, and show it in scikit-learn's attributes."""
         self._net = Network._around(state, Placement.of(self))
-        self._net.engine_ = self.engine_ = engine
-        self._coefficients = self._coefficients.viewing(state)
-        architecture, progress, history = state.architecture, state.progress, state.progress.history
+        self._coefficients, architecture = self._coefficients.viewing(state), state.architecture
+        self.__dict__.pop("_stream", None)
         self.n_layers_, self.n_outputs_ = len(architecture.sizes), architecture.sizes[-1]
         self.out_activation_ = architecture.objective.output.name
         if (own := architecture.output_activation) is not None:
             self.out_activation_ = "logistic" if own == "sigmoid" else activation_function(own).name
+        self._show_progress(engine)
+
+    def _show_progress(self, engine: str) -> None:
+        assert self._net is not None
+        self._net.engine_ = self.engine_ = engine
+        progress, history = self._net._state.progress, self._net.history_
         self.n_iter_, self.t_ = progress.epochs, progress.rows_seen
         self.loss_ = progress.best_loss if self.solver == "lbfgs" or not history.loss else history.loss[-1]
         if self.solver == "lbfgs":
@@ -297,7 +315,8 @@ class BaseMLP(MLPEstimator):
         if not self.__sklearn_is_fitted__():
             return super().__getstate__()
         self._network()
-        return {name: value for name, value in super().__getstate__().items() if name != "_coefficients"}
+        rebuilt = ("_coefficients", "_stream")
+        return {name: value for name, value in super().__getstate__().items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

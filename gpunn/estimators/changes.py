@@ -37,11 +37,11 @@ def changed_parameters(model: MLPEstimator) -> dict[str, Any]:
     return {
         name: now[name]
         for name, before in model._fitted_with.items()
-        if name in now and now[name] is not before and not _are_equal(now[name], before)
+        if name in now and now[name] is not before and not are_equal(now[name], before)
     }
 
 
-def _are_equal(a: Any, b: Any) -> bool:
+def are_equal(a: Any, b: Any) -> bool:
     try:
         return bool(a == b)
     except ValueError:  # arrays

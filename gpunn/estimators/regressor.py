@@ -179,7 +179,7 @@ class MLPRegressor(Regressing, BaseMLP):
             raise ValueError(
                 f"loss={self.loss!r} cannot go on from a fit on centred targets. Use warm_start=False."
             )
-        quantiles = loss_parameter(self.loss, self.quantile, self.huber_delta)
+        quantiles = self.loss == "quantile" and loss_parameter(self.loss, self.quantile, self.huber_delta)
         if not isinstance(quantiles, tuple):
             return problem
         if problem.outputs > 1:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from sklearn.base import is_classifier
+from sklearn.base import ClassifierMixin, is_classifier
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
@@ -28,6 +28,7 @@ from gpunn.scaling import with_scaling
 from gpunn.state import State
 from gpunn.training import randomness
 from gpunn.training.fit import ModelFit, begin_run
+from gpunn.training.hyperparameters import Hyperparameters
 
 if TYPE_CHECKING:
     from gpunn.estimators.base import BaseMLP
@@ -47,7 +48,7 @@ def read_problem(model: BaseMLP, given: Given, continues_fit: bool, classes: Arr
         classes = labels.distinct(summary.classes)
         if not continues_fit and not given.ranks.rank:
             labels.warn_of_many_classes(len(classes), summary.rows)
-    elif is_classifier(model) and y.ndim == 2:
+    elif isinstance(model, ClassifierMixin) and y.ndim == 2:
         classes = np.arange(y.shape[1])
 
     def share(X: Any, y: Array, weights: Array, name: str) -> Rows:
@@ -136,11 +137,15 @@ def begin_fit(model: BaseMLP, problem: Problem, is_partial: bool = False) -> Mod
             "standardize=True has no effect here: this fit goes on from weights that have no scaling_. "
             "Assign the scaling_ that they were trained with, set standardize=False, or fit anew."
         )
-    chose_batch = model.batch_size != "auto" and not hyper.lbfgs_evaluations
-    if chose_batch and not rows.total(len(fit.rows) >= hyper.batch_size):
-        warn(f"batch_size={model.batch_size} is clipped to the {len(fit.rows)} rows.")
+    warn_of_clipped_batch(model, fit.rows, hyper)
     model._remember_parameters()
     return fit
+
+
+def warn_of_clipped_batch(model: BaseMLP, rows: Rows, hyper: Hyperparameters) -> None:
+    chose_batch = model.batch_size != "auto" and not hyper.lbfgs_evaluations
+    if chose_batch and not rows.total(len(rows) >= hyper.batch_size):
+        warn(f"batch_size={model.batch_size} is clipped to the {len(rows)} rows.")
 
 
 def _starting_state(

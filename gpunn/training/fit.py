@@ -51,6 +51,7 @@ class ModelFit:
     model: Any = None  # the estimator that will show the result
     earlier_parameters: Array = None  # the buffer of the model that this goes on from
     is_partial: bool = False  # one epoch of partial_fit
+    expected_epochs: int = 1  # of partial_fit, over all the calls: `auto` weighs them against a compile
     monitor: Callable[[Array], float] | None = None  # the validation score, from logits (rows, outputs)
     engine: str = ""  # that ran it
     error: DivergenceError | None = None
@@ -67,11 +68,11 @@ class ModelFit:
         self.rows = self.given.subset(self.run.rows)
         split = self.run.validation_rows
         self.validation = self.given_validation if split is None else self.given.subset(split)
-        self._check_rows("sample_weight", self.rows)
+        self.check_rows("sample_weight", self.rows)
         if self.validation:
-            self._check_rows("the validation rows' weight", self.validation)
+            self.check_rows("the validation rows' weight", self.validation)
 
-    def _check_rows(self, weights_name: str, rows: Rows) -> None:
+    def check_rows(self, weights_name: str, rows: Rows) -> None:
         architecture = self.state.architecture
         if architecture.ignores_missing:
             weights_name += ", which a row with only missing targets loses,"
@@ -118,6 +119,9 @@ class ModelFit:
         state.parameters[...], state.weight_averaging = shown.parameters, shown.weight_averaging
 
     def diverge(self) -> None:
+        self.run.ended, self.error = "diverged", self.divergence()
+
+    def divergence(self) -> DivergenceError:
         hyper, state = self.hyperparameters, self.state
         cures = []
         if not hyper.lbfgs_evaluations:
@@ -128,8 +132,7 @@ class ModelFit:
         if self.model is not None and not hyper.lbfgs_evaluations:
             cures.append("set max_grad_norm" if hyper.max_norm == math.inf else "lower max_grad_norm")
         advice = ", or ".join(cures) or "use solver='adam'"
-        self.run.ended = "diverged"
-        self.error = DivergenceError(
+        return DivergenceError(
             f"The loss diverged in epoch {max(1, state.progress.epochs)}. {advice[0].upper()}{advice[1:]}."
         )
 
@@ -203,6 +206,11 @@ class ModelFit:
     def say(self, line: str) -> None:
         if self.hyperparameters.verbose:
             self.lines.append(line)
+
+    def print_lines(self) -> None:
+        if self.lines:
+            print(*self.lines, sep="\n")
+            self.lines.clear()
 
     def keep_best(self) -> None:
         if self.run.best_parameters is not None:

@@ -130,9 +130,7 @@ class Loop:
 
     def _report(self, fits: Sequence[ModelFit]) -> None:
         for fit in fits:
-            if fit.lines:
-                print(*fit.lines, sep="\n")
-                fit.lines.clear()
+            fit.print_lines()
         progress = fits[0].state.progress
         if progress.history.loss:
             self._bar.show(progress.epochs, progress.history.loss[-1])

@@ -42,8 +42,10 @@ class _Pass:
             engine = "eager"
             batches = Batches(shares, store, rows_at_once(stack, device, is_sparse(shares[0].data.X)))
         self._engine = engine_class(engine, device)(batches.task(stack), self._step)
-        order, weights = batches.order(np.arange(batches.length, dtype=np.int32)[None], True)
-        self._epoch = Epoch(order, np.ones((batches.steps, stack.models, len(Plan))), weights)
+        order = batches.order_of(np.arange(batches.length, dtype=np.int32)[None], True)
+        self._epoch = Epoch(
+            order, np.ones((batches.steps, stack.models, len(Plan))), batches.weights_of(order)
+        )
 
     def _run(self) -> Array:
         self._engine.start_epoch(self._epoch)

@@ -15,6 +15,7 @@ import numpy as np
 from gpunn.engines.ops import Epoch, Order, Plan, Setting, Stack, Walk
 from gpunn.layers import dropout
 from gpunn.layers.architecture import Array
+from gpunn.optimizers import OPTIMIZERS
 from gpunn.training.fit import ModelFit
 from gpunn.training.randomness import Shuffler
 from gpunn.training.stacking import Batches
@@ -46,7 +47,6 @@ class PlannedEpoch:
 class Planner:
     def __init__(self, fits: Sequence[ModelFit], stack: Stack, batches: Batches) -> None:
         self._stack, self._batches, self._total = stack, batches, fits[0].rows.total
-        self._optimizer = fits[0].hyperparameters.optimizer
         hypers = [fit.hyperparameters for fit in fits]
         self._last_epochs = np.array([hyper.epochs for hyper in hypers])
         self._is_cosine = np.array([hyper.schedule == "cosine" for hyper in hypers])
@@ -101,7 +101,8 @@ class Planner:
             order = self.shufflers[line].advance()
             shuffles[line, : len(order)] = order
         draws = [(shuffler.order, shuffler.generator_state) for shuffler in self.shufflers]
-        order, weights = self._batches.order(shuffles, running)
+        order = self._batches.order_of(shuffles, running)
+        weights = self._batches.weights_of(order)
         sizes = self._batch_sizes(order, weights)
         epoch = Epoch(order, np.zeros((*sizes.rows.shape, len(Plan))), weights)
         np.multiply(sizes.inverse_weight, running, out=epoch.plan[..., Plan.INVERSE_BATCH_WEIGHT])
@@ -129,7 +130,7 @@ class Planner:
 
     def _fill_rates(self, planned: PlannedEpoch, clock: tuple[Array, float] | None) -> None:
         """The columns that follow from the learning rates, and from how many steps each model has taken."""
-        plan, settings, rate = planned.epoch.plan, self._stack.settings, planned.rates
+        plan, rate = planned.epoch.plan, planned.rates
         count = np.maximum(planned.sizes.steps_taken + self._steps, 1)
         if self._is_cosine.any():
             share = np.arange(len(plan))[:, None] / planned.sizes.batches
@@ -141,13 +142,19 @@ class Planner:
             rate = np.where(self._is_cosine, rate * ((1 + np.cos(np.pi * position)) / 2), rate)
         if (self._steps + 1 < self._warmup_steps).any():
             rate = rate * np.minimum(1, count / self._warmup_steps)
-        plan[..., Plan.RATE] = rate
-        plan[..., Plan.STEP_SIZE] = rate * self._optimizer._correction(settings, count)
-        if self._stack.averages:  # corrected as Adam's moments are, so that the initial weights do not linger
-            decay = settings[:, Setting.AVERAGING]
-            plan[..., Plan.AVERAGE_WEIGHT] = (1 - decay) / (1 - decay**count)
-        if self._stack.dropout.any():
-            plan[..., Plan.KEY] = dropout.step_keys(self._dropout_seeds, count)
+        fill_step_columns(plan, self._stack, rate, count, self._dropout_seeds)
+
+
+def fill_step_columns(plan: Array, stack: Stack, rate: Array, step: Array, dropout_seeds: Array) -> None:
+    """Those that follow from each step's rate, and from its number in the model's life, (S, M)."""
+    assert stack.optimizer is not None
+    plan[..., Plan.RATE] = rate
+    plan[..., Plan.STEP_SIZE] = rate * OPTIMIZERS[stack.optimizer]._correction(stack.settings, step)
+    if stack.averages:  # corrected as Adam's moments are, so that the initial weights do not linger
+        decay = stack.settings[:, Setting.AVERAGING]
+        plan[..., Plan.AVERAGE_WEIGHT] = (1 - decay) / (1 - decay**step)
+    if np.count_nonzero(stack.dropout):
+        plan[..., Plan.KEY] = dropout.step_keys(dropout_seeds, step)
 
 
 def _leave_out(planned: PlannedEpoch, models: Array) -> None:

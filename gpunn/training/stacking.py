@@ -82,6 +82,20 @@ def _with_average_as_moment(state: State) -> State:
     return replace(state, parameters=raw, moments=np.vstack([state.moments, average]))
 
 
+def copy_into_stack(state: State, stack: Stack, device: Device) -> None:
+    """Put a `training_stack` of one model back where its state stands."""
+    state, plain = _with_average_as_moment(state) if stack.averages else state, stack.architecture.layout
+    stack.parameters[0] = device.reach(plain.convert(state.parameters, stack.layout))
+    stack.moments[:, 0] = device.reach(plain.convert(state.moments, stack.layout))
+
+
+def copy_into_state(state: State, parameters: Array, moments: Array) -> None:
+    """One model's part of a stack, unpadded and on the host. It is shown with its average, if it has one."""
+    state.moments[...] = moments[: len(state.moments)]
+    state.parameters[...] = moments[-1] if state.weight_averaging else parameters
+    state.averaging = np.stack([parameters, moments[-1]]) if state.weight_averaging else None
+
+
 def shown_parameters(stack: Stack) -> Array:
     """Those that are validated and kept. A model that does not average has its own weights in that moment."""
     return stack.moments[-1] if stack.averages else stack.parameters
@@ -148,12 +162,14 @@ class Batches:
         shape = self.batch, self.steps, self.weighted, lines
         return Task(stack, store.data, *shape, store.window_bytes, epochs * self.steps)
 
-    def order(self, shuffles: Array, active: Array) -> tuple[Order, Array]:
-        """An epoch's order, and the weights of its batches' rows if any model has weights."""
+    def order_of(self, shuffles: Array, active: Array) -> Order:
         walks = self.walks.copy()  # an engine may still be reading the last epoch's
         walks[:, Walk.COUNT] = self.counts * active
-        order = Order(self._rows, shuffles, walks, self.steps, self.batch)
-        return order, order.spread(self._weights, 0.0) if self.weighted else None
+        return Order(self._rows, shuffles, walks, self.steps, self.batch)
+
+    def weights_of(self, order: Order) -> Array:
+        """Those of the batches' rows, or None if no model has any."""
+        return order.spread(self._weights, 0.0) if self.weighted else None
 
     def _weights(self, model: int) -> Array:
         rows = self.shares[model]

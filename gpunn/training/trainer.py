@@ -22,6 +22,7 @@ from gpunn.training.plan import PlannedEpoch, Planner
 from gpunn.training.stacking import (
     Batches,
     Store,
+    copy_into_state,
     model_bytes,
     shown_parameters,
     training_stack,
@@ -52,7 +53,7 @@ class Trainer:
         self._planner, self._books = Planner(fits, stack, self._batches), Bookkeeper(fits)
         self._loss_scales = np.array([fit.hyperparameters.loss_scale for fit in fits])
         self._monitored = [model for model, fit in enumerate(fits) if fit.monitor]
-        epochs = max(fit.hyperparameters.epochs for fit in self._all)
+        epochs = max(max(fit.hyperparameters.epochs, fit.expected_epochs) for fit in self._all)
         task = self._batches.task(stack, len(self._planner.shufflers), epochs)
         self._validation = None
         self._best: Array = None
@@ -145,15 +146,7 @@ class Trainer:
         )
         best = stack.layout.convert(to_host(self._best), plain) if self._has_new_best.any() else None
         for model, fit in enumerate(self.fits):
-            state = fit.state
-            state.parameters[...], state.moments[...] = (
-                parameters[model],
-                moments[: len(state.moments), model],
-            )
-            state.averaging = None
-            if state.weight_averaging:
-                state.averaging = np.stack([parameters[model], moments[-1, model]])
-                state.parameters[...] = moments[-1, model]
+            copy_into_state(fit.state, parameters[model], moments[:, model])
             fit.engine = self.engine_name
             if best is not None and self._has_new_best[model]:
                 fit.run.best_parameters = best[model].copy()

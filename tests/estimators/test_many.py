@@ -39,7 +39,7 @@ def epochs(monkeypatch):
     def watched(*arguments):
         planned = plan(*arguments)
         order = planned.epoch.order
-        seen.append((order.resolve(), order.walks.copy(), len(order.shuffles)))
+        seen.append((order.resolved, order.walks.copy(), len(order.shuffles)))
         return planned
 
     monkeypatch.setattr(Planner, "next_epoch", watched)

@@ -63,7 +63,7 @@ class DeviceFeed:
         self._resolve_order = self._bind_order(task)
 
     def _bind_order(self, task: Task) -> Call:
-        """`Order.resolve` on the device; it also puts the cursor at the epoch's first step."""
+        """`Order.resolved` on the device; it also puts the cursor at the epoch's first step."""
         kernel = Kernel("row_order", self.plan.dtype, "pack.cuh")
         kernel.reads(rows=self._rows, shuffles=self._shuffles, walks=self._walks, longest=self._rows.shape[1])
         kernel.divides_by(M=task.stack.models, batch=task.batch)
@@ -133,7 +133,7 @@ class StreamedFeed(DeviceFeed):
         self._copied, self._used = ([cupy.cuda.Event(disable_timing=True) for _ in "01"] for _ in "01")
 
     def start_epoch(self, epoch: Epoch) -> None:
-        self._order = epoch.order.resolve()
+        self._order = epoch.order.resolved
         self._weights = self._order >= 0 if epoch.weights is None else epoch.weights
         self.plan.set(epoch.plan)
         for used in self._used:

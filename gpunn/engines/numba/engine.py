@@ -20,7 +20,7 @@ from gpunn.engines.numba.records import LINE, WALK
 from gpunn.engines.numba.shard import Shard
 from gpunn.engines.numba.sources import hand_written
 from gpunn.engines.numpy.calls import aligned_zeros
-from gpunn.engines.ops import Dataset, Epoch, Plan, Task, Total
+from gpunn.engines.ops import Epoch, Plan, Task, Total
 from gpunn.engines.program import AllReduce, Style
 from gpunn.engines.recorder import Step, record
 from gpunn.engines.threads import thread_count
@@ -102,10 +102,6 @@ class Compiled(Engine):
             "loss_weight_column": Plan.LOSS_WEIGHT,
         }
         return np.array([tuple(fields.get(name, 0) for name in WALK.names or ())], WALK)
-
-    def use(self, data: Dataset) -> bool:
-        """Read other data from now on. Returns False, and does not, if the ops cannot read its form."""
-        return self._feed.use(data)
 
     def start_epoch(self, epoch: Epoch) -> None:
         self._feed.start_epoch(epoch)

@@ -33,29 +33,20 @@ def _table(dtype: np.dtype[Any]) -> Array:
 
 class Feed:
     def __init__(self, data: Dataset) -> None:
-        self._dtypes = [array.dtype for array in _arrays(data)]
+        self._arrays = _arrays(data)  # the ops hold only their addresses
+        self._dtypes = [array.dtype for array in self._arrays]
         self.is_sparse, self.has_labels = is_sparse(data.X), data.targets.ndim == 1
-        self._sources, self._epoch = np.zeros(len(self._dtypes), SOURCE), np.zeros(1, EPOCH)
+        self._sources = np.array(
+            [(address(a), a.strides[0], a.strides[-1], address(_table(a.dtype))) for a in self._arrays],
+            SOURCE,
+        )
+        self._epoch = np.zeros(1, EPOCH)
         self.epoch = address(self._epoch)
         self._held_epoch: tuple[Array, ...] = ()
-        self.use(data)
-
-    def use(self, data: Dataset) -> bool:
-        arrays = _arrays(data)
-        is_like = [array.dtype for array in arrays] == self._dtypes and self.has_labels == (
-            data.targets.ndim == 1
-        )
-        if not (is_like and all(array.flags.aligned for array in arrays)):
-            return False
-        self._held_data = arrays
-        for number, array in enumerate(arrays):
-            table = address(_table(array.dtype))
-            self._sources[number] = address(array), array.strides[0], array.strides[-1], table
-        return True
 
     def start_epoch(self, epoch: Epoch) -> None:
         weights = None if epoch.weights is None else np.ascontiguousarray(epoch.weights, np.float64)
-        self._held_epoch = epoch.order.resolve(), weights
+        self._held_epoch = epoch.order.resolved, weights
         self._epoch[0] = tuple(map(address, self._held_epoch))
 
     def source(self, number: int) -> int:

@@ -49,7 +49,7 @@ class HostFeed:
         return block
 
     def start_epoch(self, epoch: Epoch) -> None:
-        self._epoch, self._order = epoch, epoch.order.resolve()
+        self._epoch, self._order = epoch, epoch.order.resolved
         self.step = 0
 
     def next_batch(self) -> None:
