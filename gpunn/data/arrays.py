@@ -33,9 +33,17 @@ def on_host(X: Any) -> bool:
     return not hasattr(type(X), "__cuda_array_interface__")
 
 
-def untracked(X: Any) -> Any:
-    """A PyTorch tensor as NumPy and CuPy can take it: with no gradient, and bfloat16 or float8 widened."""
-    torch = sys.modules.get("torch")
+def convertible(X: Any) -> Any:
+    """X in a form that NumPy and CuPy convert rightly.
+
+    A PyTorch tensor loses its gradient, and its bfloat16 or float8 is widened. Arrow's dictionary columns are
+    decoded, since in chunks they would give NumPy the first value for each null.
+    """
+    torch, arrow = sys.modules.get("torch"), sys.modules.get("pyarrow")
+    if arrow and isinstance(X, arrow.ChunkedArray) and arrow.types.is_dictionary(X.type):
+        return X.cast(X.type.value_type)
+    if arrow and isinstance(X, arrow.Table):
+        return arrow.table([convertible(column) for column in X.columns], X.column_names)
     if torch is None or not isinstance(X, torch.Tensor):
         return X
     is_foreign = X.is_floating_point() and X.dtype not in (torch.float16, torch.float32, torch.float64)
@@ -50,13 +58,13 @@ def as_cupy(X: Any) -> Any:
         return X
     if not hasattr(X, "__dlpack__"):
         return cupy.asarray(X)
-    return cupy.from_dlpack(untracked(X))
+    return cupy.from_dlpack(convertible(X))
 
 
 def to_host(X: Any) -> Any:
     if X is None or isinstance(X, np.ndarray):
         return X
-    return untracked(X) if on_host(X) else as_cupy(X).get()
+    return convertible(X) if on_host(X) else as_cupy(X).get()
 
 
 def device_index(X: Any) -> int:

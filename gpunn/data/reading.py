@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.data.arrays import as_cupy, is_sparse, on_host, row_chunks, to_host, untracked
+from gpunn.data.arrays import as_cupy, convertible, is_sparse, on_host, row_chunks, to_host
 from gpunn.layers.architecture import Array
 
 MOST_ROWS = 2**31 - 1
@@ -18,12 +18,12 @@ def as_numbers(name: str, values: Any) -> Array:
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked entries. Fill them in, or leave those rows out.")
     try:
-        array = np.asarray(untracked(values)) if on_host(values) else as_cupy(values)
+        array = np.asarray(convertible(values)) if on_host(values) else as_cupy(values)
         if array.dtype.kind == "V" and not array.dtype.names:  # bfloat16 and its kin
             return array.astype(np.float32)
         if array.dtype.kind == "O":
             return array.astype(np.float64)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"{name} is not an array of numbers: {error}") from error
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} has dtype {array.dtype}. Give real numbers; encode text and dates first.")

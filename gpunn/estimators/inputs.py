@@ -10,7 +10,7 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.validation import validate_data
 
 from gpunn.data import reading
-from gpunn.data.arrays import is_sparse, on_host, to_host, untracked
+from gpunn.data.arrays import convertible, is_sparse, on_host, to_host
 from gpunn.data.rows import Rows
 from gpunn.data.targets import known_or_zero
 from gpunn.engines.ops import Dataset
@@ -71,15 +71,19 @@ def read_X(model: Any, X: Any, reset: bool, name: str = "X") -> Any:
     plain = not reset and type(X) is np.ndarray and "feature_names_in_" not in vars(model)
     if plain and X.dtype.kind == "f" and X.shape[1:] == (model.n_features_in_,) and len(X):
         return X  # scikit-learn's checks take several times as long as predicting one row
-    X = untracked(X)
+    X = convertible(X)
     if not on_host(X) or np.ma.is_masked(X):
         X = reading.read_inputs(X, None, name)
         return validate_data(model, X, reset=reset, skip_check_array=True)
     try:
         read = validate_data(model, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
         return reading.read_inputs(read, None, name)
+    except OverflowError as error:
+        columns = _unusable_columns(X) if hasattr(X, "columns") else None
+        where = f" in the columns {columns}" if columns else ""
+        raise ValueError(f"{name} holds a number too large for float64{where}. Rescale it.") from error
     except (ValueError, TypeError) as error:
-        if hasattr(X, "columns") and (unusable := _columns_of_text(X)):
+        if hasattr(X, "columns") and (unusable := _unusable_columns(X)):
             raise ValueError(
                 f"{name} has columns that are not numbers: {unusable}. Encode them, "
                 "or use gpunn.TabularClassifier or TabularRegressor, which take such a table as it is."
@@ -87,15 +91,15 @@ def read_X(model: Any, X: Any, reset: bool, name: str = "X") -> Any:
         raise
 
 
-def _columns_of_text(frame: Any) -> list[str]:
+def _unusable_columns(frame: Any) -> list[str]:
     def is_numeric(column: Any) -> bool:
         try:
             values = np.asarray(frame[column])
             return values.dtype.kind not in "Mm" and values.astype(float) is not None
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, OverflowError):
             return False
 
-    return [column for column in frame.columns if not is_numeric(column)][:10]
+    return [column for column in getattr(frame, "column_names", frame.columns) if not is_numeric(column)][:10]
 
 
 def as_labels(values: Any) -> Array:
@@ -111,7 +115,7 @@ def read_y(model: Any, y: Any, rows: int, name: str, numeric: bool) -> Array:
     """One column as (rows,). Only numbers may stay on a device."""
     if y is None:
         raise ValueError(f"{type(model).__name__} requires y to be passed, but the target y is None.")
-    y = to_host(y).toarray() if is_sparse(y) else untracked(y)
+    y = to_host(y).toarray() if is_sparse(y) else convertible(y)
     y = as_labels(y) if isinstance(y, list | tuple) and not numeric else y
     if np.ma.is_masked(y) or (numeric and not on_host(y)):
         y = reading.as_numbers(name, y)
@@ -122,7 +126,11 @@ def read_y(model: Any, y: Any, rows: int, name: str, numeric: bool) -> Array:
             "ensure_all_finite": False,
             "input_name": name,
         }
-        y = check_array(to_host(y), dtype="numeric" if numeric else None, **options)
+        try:
+            y = check_array(to_host(y), dtype="numeric" if numeric else None, **options)
+        except (ValueError, OverflowError) as error:
+            advice = " TabularRegressor reads text such as '$5' or '12%'." if numeric else ""
+            raise ValueError(f"{name} cannot be read: {str(error).rstrip('.')}.{advice}") from error
         y = reading.as_numbers(name, y) if numeric else y
     if y.ndim == 0 or y.shape[0] != rows:
         raise ValueError(

@@ -21,6 +21,8 @@ MOST_CLASSES = 100_000
 
 def distinct(y: Array, name: str = "y") -> Array:
     """The sorted classes of a column of labels."""
+    if len(y) > 10 * MOST_CLASSES and y.dtype.kind in "iuU":  # millions of classes take seconds to list
+        _check_count(len(np.unique(y[:: len(y) // (2 * MOST_CLASSES)])), name, "at least ")
     if y.dtype.kind == "T":  # NumPy's own strings, which may have missing values too
         distinct(y.astype(object), name)
     if y.dtype.kind == "O":
@@ -41,12 +43,16 @@ def distinct(y: Array, name: str = "y") -> Array:
             f"Unknown label type: continuous. {name} holds {fractions[0]:g}, which is no class. "
             "For a quantity use a regressor; for classes give whole numbers or text."
         )
-    if len(classes) > MOST_CLASSES:
+    _check_count(len(classes), name)
+    return classes
+
+
+def _check_count(count: int, name: str, qualifier: str = "") -> None:
+    if count > MOST_CLASSES:
         raise ValueError(
-            f"{name} has {len(classes):,} classes, and at most {MOST_CLASSES:,} are supported. "
+            f"{name} has {qualifier}{count:,} classes, and at most {MOST_CLASSES:,} are supported. "
             "For a quantity use a regressor; else merge the rare classes."
         )
-    return classes
 
 
 def _distinct_objects(y: Array, name: str) -> Array:

@@ -73,9 +73,8 @@ class Classifying(ClassifierMixin):
         truth, guess = to_host(y), to_host(self.predict(X))
         if self._ignores_missing and not sparse.issparse(truth) and not sparse.issparse(guess):
             truth, guess, sample_weight = _known_labels(as_labels(truth), guess, sample_weight)
-        if guess.dtype.kind == "O" and not isinstance(
-            guess[0], str
-        ):  # the only objects that its metrics take
+        # scikit-learn's metrics take neither NumPy's StringDType, nor objects other than str.
+        if guess.dtype.kind == "T" or (guess.dtype.kind == "O" and not isinstance(guess[0], str)):
             numbers = {label: number for number, label in enumerate(self.classes_)}
             truth, guess = (
                 [numbers.get(label, -1) for label in np.ravel(column)] for column in (truth, guess)
@@ -90,7 +89,10 @@ def _known_labels(truth: Array, guess: Array, weights: Any) -> tuple[Array, Arra
     gaps = labels.missing(truth)
     kept = ~gaps.reshape(len(gaps), -1).all(axis=1)
     truth = np.where(gaps, guess, truth).astype(np.int64) if guess.ndim == 2 else truth
-    return truth[kept], guess[kept], _kept_weights(weights, kept)
+    truth = truth[kept]
+    if truth.dtype.kind == "O" and guess.dtype.kind in "biuf":  # None or NA had made objects of numbers
+        truth = np.array(truth.tolist())
+    return truth, guess[kept], _kept_weights(weights, kept)
 
 
 def _kept_weights(weights: Any, kept: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpunn.data.arrays import to_host
 from gpunn.layers.architecture import Array
 
 _PLAIN_TYPES = {str, type(None)}
@@ -96,7 +97,7 @@ def read_cells(column: Any) -> Cells:
         return _from_pandas(column)
     if hasattr(column, "null_count"):
         return _from_polars_or_arrow(column)
-    return _from_numpy(np.asarray(column))
+    return _from_numpy(np.asarray(to_host(column)))
 
 
 def _type_name(column: Any) -> str:

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from gpunn.tables.drift import show
 from gpunn.tables.fitted import Column, LabelColumn, NumberColumn, TextColumn
 from gpunn.tables.layout import Input
+from gpunn.tables.parsing import show
 from gpunn.tables.readers import NumberReader, meaning_of
 
 if TYPE_CHECKING:

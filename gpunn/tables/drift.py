@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime as dt
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from gpunn.layers.architecture import Array
 from gpunn.tables.fitted import DAY, LabelColumn, NumberColumn, TextColumn, Usual
 from gpunn.tables.guessing import CONVENTIONS, WAY_OUT
 from gpunn.tables.layout import Layout
+from gpunn.tables.parsing import show
 from gpunn.tables.readers import Findings
 
 _LEAST_SHARE = 0.01  # of odd cells that any column may have, whatever fit saw
@@ -130,12 +130,6 @@ def _is_sudden(odd: int, rows: int, share_at_fit: float) -> bool:
     if 2 * odd <= rows or odd <= rows * min(share_at_fit + 0.25, (1 + share_at_fit) / 2):
         return False
     return bool(bdtrc(odd - 1, rows, max(share_at_fit, _LEAST_SHARE)) < _CHANCE)
-
-
-def show(value: float, kind: str) -> str:
-    if kind == "date" and -6e10 < value < 2.5e11:  # the years that Python knows
-        return str((dt.datetime(1970, 1, 1) + dt.timedelta(seconds=value)).date())
-    return f"{value:.6g}"
 
 
 def judge_findings(name: Any, column: NumberColumn, findings: Findings) -> str:

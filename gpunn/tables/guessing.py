@@ -11,7 +11,7 @@ import numpy as np
 
 from gpunn.layers.architecture import Array
 from gpunn.tables.cells import Cells, Coded, Typed
-from gpunn.tables.parsing import LONGEST, Reading, is_currency, parse, stated_convention
+from gpunn.tables.parsing import LONGEST, Reading, is_currency, parse, show, stated_convention
 from gpunn.tables.readers import NumberReader, plain_numbers
 
 _FEW_VALUES = 16  # so few that labels lose nothing, as in 2, 3, 4, "5 or more"
@@ -121,8 +121,9 @@ def _from_readings(cells: Coded, padded: list[str], table_mark: str) -> Guess:
             "Mend those; if all are labels, give it a categorical dtype"
         )
     if doubtful is not None:
+        taken = show(reader.read_cell(doubtful, {}), kind)
         notes.append(
-            f"has two readings, as in {doubtful!r}, and is read with {CONVENTIONS[convention]}. "
+            f"has two readings, as in {doubtful!r}, and is read with {CONVENTIONS[convention]}: {taken}. "
             f"If that is wrong: {WAY_OUT[kind]}"
         )
     if kind == "date" and zoned is None:

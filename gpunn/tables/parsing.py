@@ -80,6 +80,13 @@ def parse(cell: Any) -> Reading:
     return _WORD
 
 
+def show(value: float, kind: str) -> str:
+    """A number, or a date in seconds, for a message."""
+    if kind == "date" and -6e10 < value < 2.5e11:  # the years that Python knows
+        return str((_EPOCH + dt.timedelta(seconds=value)).date())
+    return f"{value:.6g}"
+
+
 def _parse_text(text: str) -> Reading:
     if len(text) > LONGEST:
         return Reading("number", float(text)) if _PLAIN_NUMBER.fullmatch(text) else _WORD

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -22,6 +23,10 @@ class Table:
 
     def __init__(self, X: Any) -> None:
         self.names: list[Any] | None = None
+        if isinstance(X, str | os.PathLike):
+            raise ValueError(f"X is {X!r:.200}, not a table. Read a file first, as with pandas.read_csv.")
+        if isinstance(X, np.ndarray) and X.dtype.names and X.ndim == 1:  # a structured array
+            X = {name: X[name] for name in X.dtype.names}
         self._source: Any = X
         is_mapping = isinstance(X, Mapping) and not is_sparse(X)  # SciPy's dok_array is a dict
         if is_mapping and not _holds_columns(X):
@@ -36,7 +41,8 @@ class Table:
             self.rows = X.num_rows
         elif hasattr(type(X), "columns"):
             if not hasattr(X, "to_numpy"):
-                raise TypeError(f"X is a {type(X).__name__}. Give a pandas or Polars DataFrame, or an array.")
+                how = ", as collect() gives it" if hasattr(X, "collect") else ", or an array"
+                raise TypeError(f"X is a {type(X).__name__}. Give a pandas or Polars DataFrame{how}.")
             self._form = "pandas" if hasattr(X, "iloc") else "polars"
             self.names, self.rows = list(X.columns), len(X)
         else:
@@ -162,6 +168,8 @@ def _all_keys(rows: Sequence[Any]) -> list[Any]:
 def _as_list(column: Any) -> list[Any]:
     if np.ma.isMaskedArray(column):
         return [None if cell is np.ma.masked else cell for cell in column]
+    if hasattr(column, "detach"):  # a tensor, whose items are tensors again
+        return list(to_host(column).tolist())
     return list(column.to_pylist() if hasattr(column, "to_pylist") else column)
 
 

@@ -43,7 +43,7 @@ def resumed_fit(
 def _fault(state: State, run: TrainingRun, rows: int) -> str | None:
     optimizer = Hyperparameters.decode(run.recipe).optimizer
     restored(run.generator)
-    if not (_are_places(run.rows, rows) and _are_places(run.validation_rows, rows)):
+    if not _is_split(run.rows, run.validation_rows, rows):
         return f"its split is not one of {rows} rows"
     count = rows if run.rows is None else len(run.rows)
     if run.shuffle is not None and not (_are_places(run.shuffle, count) and len(run.shuffle) == count):
@@ -55,6 +55,7 @@ def _fault(state: State, run: TrainingRun, rows: int) -> str | None:
         state.steps,
         state.progress.epochs,
         state.progress.rows_seen,
+        state.progress.stale_epochs,
     )
     if not all(isinstance(number, int) and 0 <= number < 2**63 for number in counters):
         return "a counter is not a whole number of 0 or more"
@@ -70,6 +71,13 @@ def _fault(state: State, run: TrainingRun, rows: int) -> str | None:
     if run.best_parameters is not None and np.shape(run.best_parameters) != state.parameters.shape:
         return "its best epoch's weights have another shape than the network's"
     return None
+
+
+def _is_split(kept: Array, held_out: Array, count: int) -> bool:
+    if kept is None or held_out is None:
+        return kept is held_out
+    are_places = _are_places(kept, count) and _are_places(held_out, count)
+    return are_places and not np.isin(held_out, kept).any()
 
 
 def _are_places(index: Array, count: int) -> bool:

@@ -7,6 +7,8 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
@@ -44,6 +46,11 @@ MISSING = {
     "tuple of bytes": tuple([b"a", b"b", np.float32("nan")][k] for k in LABELS),
     "list of dates": [[pd.Timestamp(DAYS[0]), pd.Timestamp(DAYS[1]), pd.NaT][k] for k in LABELS],
     "category": pd.Series(["a", "b", None], dtype="category")[LABELS],
+    "Arrow dictionary": pa.chunked_array(
+        [pa.array([["a", "b", None][k] for k in LABELS]).dictionary_encode()]
+    ),
+    "Polars": pl.Series([["a", "b", None][k] for k in LABELS], dtype=pl.Categorical),
+    "booleans": pd.Series([False, True, None], dtype="boolean")[LABELS],
     "nullable": pd.Series([1, 2, None], dtype="Int64")[LABELS],
     "strings": np.array(["a", "b", np.nan], np.dtypes.StringDType(na_object=np.nan))[LABELS],
 }
@@ -56,6 +63,38 @@ def test_a_missing_label_is_no_class(y):
             model.fit(X, y)
     with pytest.raises(ValueError, match=r"NaT|NaN|missing"):
         classifier().partial_fit(X, LABELS, classes=y)
+
+
+@pytest.mark.parametrize("y", MISSING.values(), ids=MISSING)
+def test_an_ignored_label_counts_in_neither_the_fit_nor_the_score(y):
+    model, known = classifier(missing_targets="ignore").fit(X, y), LABELS != 2
+    expected = classifier().fit(X, LABELS % 2, sample_weight=known)
+    assert_close(model.predict_proba(X), expected.predict_proba(X), 0)
+    assert model.score(X, y) == expected.score(X[known], LABELS[known])
+
+
+def test_a_null_among_arrows_dictionary_codes_is_no_number():
+    column = pa.chunked_array([pa.array([1.0, 2.0, None] * 20).dictionary_encode()])
+    for arguments in ((pa.table({"a": column}), Y), (X, column), (X, Y, column)):
+        with pytest.raises(ValueError, match="contains NaN at row 2"):
+            regressor().fit(*arguments)
+
+
+def test_what_is_no_number_is_named():
+    with pytest.raises(ValueError, match=r"too large for float64 in the columns \['b'\]"):
+        regressor().fit(pd.DataFrame({"a": Y, "b": [10**400] * 60}), Y)
+    with pytest.raises(ValueError, match=r"not numbers: \['b'\]"):
+        regressor().fit(pa.table({"a": Y, "b": ["x"] * 60}), Y)
+    for y in (["$5"] * 60, [10**400] * 60):
+        with pytest.raises(ValueError, match=r"^y .*(TabularRegressor|too large)"):
+            regressor().fit(X, y)
+    with pytest.raises(ValueError, match="X is not an array of numbers"):
+        gpunn.Network([1, 2]).predict([[10**400]])
+
+
+def test_millions_of_classes_are_refused_from_a_sample():
+    with pytest.raises(ValueError, match="classes has at least 200,000 classes"):
+        classifier().partial_fit(X, LABELS, classes=np.arange(4_000_000))
 
 
 def test_the_word_nan_is_a_class():

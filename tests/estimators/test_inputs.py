@@ -50,7 +50,7 @@ def classifier(**options):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_any_form_of_X_gives_the_same_model(form, placement):
-    refused = {"compiled": ("u8", ">f8", "g"), "fused": ("csr", "csc", "coo", "duplicates")}
+    refused = {"compiled": (">f8", "g"), "fused": ("csr", "csc", "coo", "duplicates")}
     model = classifier(**placement)
     if form in refused.get(placement["engine"], ()):
         with pytest.raises(ValueError, match="Use engine='auto'"):

@@ -195,3 +195,20 @@ def test_onnx_gives_the_same_inputs(names, tmp_path):
 def test_onnx_refuses_by_the_columns_name(frame, message):
     with pytest.raises(ValueError, match=message):
         encoder_nodes(Graph(np.float64), fit(frame)[0])
+
+
+@pytest.mark.parametrize("rows", [3, 200])
+def test_structured_arrays_and_tensors_are_read_by_column(rows):
+    torch = pytest.importorskip("torch")
+    frame = pd.DataFrame({"a": np.arange(200.0), "b": ["x", "y"] * 100})
+    encoder, encoded = fit(frame)
+    tensors = {"a": torch.arange(rows).bfloat16(), "b": list(frame["b"][:rows])}
+    for table in (frame[:rows].to_records(index=False), tensors):
+        assert_close(inputs(encoder, table), encoded[:rows], 0)
+
+
+def test_what_is_not_yet_a_table_is_told_how_to_become_one():
+    with pytest.raises(ValueError, match=r"'train\.csv', not a table.*read_csv"):
+        fit("train.csv")
+    with pytest.raises(TypeError, match=r"collect\(\)"):
+        fit(pl.LazyFrame({"a": [1, 2]}))

@@ -328,3 +328,11 @@ def test_targets_keep_their_shape_and_blanks():
 def test_a_target_is_never_guessed_at(y, message):
     with pytest.raises(ValueError, match=message):
         read_quantities(y, "price")
+
+
+@pytest.mark.parametrize(
+    ("cells", "taken"), [(["1,000", "2,000"], "1000"), (["01/02/2024", "03/04/2024"], "2024-02-01")]
+)
+def test_the_warning_of_two_readings_shows_the_value_that_was_taken(cells, taken):
+    with pytest.warns(UserWarning, match=f"as in '{cells[0]}', and is read with [a-z ]+: {taken}\\."):
+        fit(one(cells * 10))

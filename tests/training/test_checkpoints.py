@@ -168,6 +168,8 @@ def test_the_advice_on_divergence_works(path):
         ("rows", np.arange(54.0)),
         ("validation_rows", np.array([1, 60])),
         ("validation_rows", np.zeros(0, int)),
+        ("validation_rows", None),
+        ("validation_rows", np.arange(60)),
         ("shuffle", np.arange(55)),
         ("shuffle", np.zeros(54, int)),
         ("stride", 2),
