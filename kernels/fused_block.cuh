@@ -1,5 +1,6 @@
-// What all the fused kernels share. T, THREADS and TILE are defined by gpunn/engines/cuda/fused/source.py.
+// What all the fused kernels share. T, THREADS and TILE are defined by gpunn/engines/cuda/fused/spec.py.
 // A block works on a tile of TILE rows of one model's batch. A layer's values are a (TILE, units) matrix.
+// A lane is one of a warp's 32 threads, a pack is 16 bytes of numbers, and a team is the lanes that share a sum.
 constexpr int WARPS = THREADS / 32;
 constexpr int PACK = 16 / sizeof(T);  // the values that one instruction moves
 

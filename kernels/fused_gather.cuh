@@ -11,9 +11,10 @@ struct Half {
     }
 };
 
-// COLUMNS of the WIDTH that the inputs have, or the targets as numbers or LABELS. A row's team shares them.
+// Reads one row of the inputs or of the targets: COLUMNS of its WIDTH, shared among the lanes of the row's team.
+// With LABELS the row is one class number, which is delivered one-hot.
 // Each lane holds at MOST so many in registers; the rest of a longer row travels only as far as the L2 cache.
-template <class Stored, int WIDTH, int COLUMNS, int MOST, bool SCALED, bool LABELS> struct Table {
+template <class Stored, int WIDTH, int COLUMNS, int MOST, bool SCALED, bool LABELS> struct Reader {
     static constexpr int EACH = (COLUMNS + ROW_LANES - 1) / ROW_LANES;
     static constexpr int HELD = LABELS ? 1 : EACH < MOST ? EACH : MOST, UNROLLED = LABELS ? 0 : HELD;
     static constexpr int SECTOR = 32 / sizeof(Stored);
@@ -54,13 +55,14 @@ template <class Stored, int WIDTH, int COLUMNS, int MOST, bool SCALED, bool LABE
     }
 };
 
-// In the place of a table that another kernel reads.
-struct NoTable {
-    __device__ NoTable(const Data&, long long) {}
+// In the place of a reader whose data another kernel reads.
+struct NoReader {
+    __device__ NoReader(const Data&, long long) {}
     __device__ void request(int) {}
     template <class Out> __device__ void deliver(Out, bool) const {}
 };
 
+// A tile's inputs, targets and row weights. Call look_up, request and deliver in turn.
 template <class Inputs, class Targets> struct Feed {
     Inputs inputs;
     Targets targets;

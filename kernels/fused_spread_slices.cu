@@ -22,7 +22,7 @@ spread_slices(const Stack stack, T* saved, int rows, const long long* cursor, St
     const long long model = blockIdx.y;
     const int step = *cursor, first_row = blockIdx.x * TILE;
     const int own = blockIdx.z * Slices::SLICE, first = min(own, Slices::INPUTS - Slices::SLICE);
-    Feed<Slices::Inputs, NoTable> feed{{stack.inputs, model, first}, {stack.targets, model}};
+    Feed<Slices::Inputs, NoReader> feed{{stack.inputs, model, first}, {stack.targets, model}};
     feed.look_up(stack, model, step % int(stack.window), first_row);
     if (stack.planned(step, model)[PLAN_INVERSE_BATCH_WEIGHT] == 0) return;
     feed.request();

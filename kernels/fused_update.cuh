@@ -1,4 +1,4 @@
-// The update of a pack of parameters. `Rule` is the program's Update: see gpunn/engines/cuda/fused/source.py.
+// The update of a pack of parameters. `Rule` is the program's Update: see gpunn/engines/cuda/fused/printer.py.
 
 // How the update treats a run of the flat buffer.
 struct Segment {

@@ -9,7 +9,7 @@ from gpunn.command import main
 from gpunn.command.tune import tune
 from gpunn.engines import choice
 from gpunn.engines.cuda import measuring, tuning
-from gpunn.engines.cuda.fused import rules
+from gpunn.engines.cuda.fused import estimate, rules
 from gpunn.engines.cuda.measuring import Measured, Shape
 from tests.support import run_python
 
@@ -68,11 +68,13 @@ def test_the_fit_finds_a_card_s_costs():
         measuring.Trial(SHAPE, float).fit("eager", 1)
     tasks = [replace(tasks[0], batch=batch) for batch in (4, 64, 1024, 100_000)]
     factors = np.random.default_rng(0).uniform(0.3, 6, 99)
-    true = rules.Costs(**{name: cost * x for (name, cost), x in zip(asdict(rules.Costs()).items(), factors)})
+    true = estimate.Costs(
+        **{name: cost * x for (name, cost), x in zip(asdict(estimate.Costs()).items(), factors)}
+    )
     fitted = measuring.fit_costs([Measured(SHAPE, t, step_seconds=rules.estimates(t, true)) for t in tasks])
     unseen = replace(tasks[0], batch=300)
     assert rules.estimates(unseen, fitted) == pytest.approx(rules.estimates(unseen, true), rel=0.03)
-    assert rules.estimates(unseen, rules.Costs()) != pytest.approx(rules.estimates(unseen, true), rel=0.3)
+    assert rules.estimates(unseen, estimate.Costs()) != pytest.approx(rules.estimates(unseen, true), rel=0.3)
 
 
 @pytest.mark.gpu

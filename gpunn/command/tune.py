@@ -10,6 +10,7 @@ from dataclasses import asdict
 from gpunn.engines import backend
 from gpunn.engines.cuda import measuring, tuning
 from gpunn.engines.cuda.fused import rules
+from gpunn.engines.cuda.fused.estimate import Costs
 from gpunn.engines.cuda.measuring import Clock, Measured, Shape, Trial
 
 # They differ in width, depth, batch and number, so that each cost decides the time of some.
@@ -68,7 +69,7 @@ def _measure(shape: Shape, clock: Clock, timed: bool) -> Measured:
     return result
 
 
-def _slowdown(result: Measured, costs: rules.Costs) -> float:
+def _slowdown(result: Measured, costs: Costs) -> float:
     """The time of the form that these costs prefer for a long fit, over that of the fastest."""
     timed = {form: result.step_seconds[form] for form in measuring.FORMS if form in result.step_seconds}
     estimates = rules.estimates(result.task, costs)

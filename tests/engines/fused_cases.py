@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 import gpunn
-from gpunn.engines.cuda.fused.rules import Limits, forcing
+from gpunn.engines.cuda.fused.estimate import Limits
+from gpunn.engines.cuda.fused.rules import forcing
 from gpunn.engines.ops import Dataset, Setting, Stack, Task
 from gpunn.formulas.activations import activation_names
 from gpunn.layers.architecture import Architecture, Layout

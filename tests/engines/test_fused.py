@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 import gpunn
-from gpunn.engines.cuda.fused import rules
+from gpunn.engines.cuda.fused import estimate, rules
 from gpunn.engines.device import Gpu
 from tests.engines.fused_cases import FORMS, FUSED, MANY, NESTEROV, TINY, Case, digest, outcome, trained
 from tests.support import REFERENCE, assert_close, needs_counters, run_python
@@ -96,14 +96,14 @@ def test_a_wide_first_layer_is_taken_in_slices(engines):
 @both_forms
 def test_a_small_gpu_keeps_in_global_memory_what_shared_memory_cannot_hold(form, monkeypatch):
     """The one-block form's gradient, and the spread form's values."""
-    limits = rules.Limits({"block": 25_000, "spread": 3000}[form], 1, 2)
+    limits = estimate.Limits({"block": 25_000, "spread": 3000}[form], 1, 2)
     monkeypatch.setattr(rules, "current_limits", lambda: limits)
     case = Case((40, 19, 3), "cross_entropy", "silu", rows=50)
     if form == "block":
-        assert not rules.block_design(case.task(), limits).gradient_on_chip
+        assert not estimate.block_design(case.task(), limits).gradient_on_chip
     else:
-        needed = rules.spread_design(case.task(), replace(limits, shared_bytes=1 << 20)).rows_kernel
-        assert 0 < rules.spread_design(case.task(), limits).rows_kernel.shared_bytes < needed.shared_bytes
+        needed = estimate.spread_design(case.task(), replace(limits, shared_bytes=1 << 20)).rows_kernel
+        assert 0 < estimate.spread_design(case.task(), limits).rows_kernel.shared_bytes < needed.shared_bytes
     assert_matches_numpy(case, form)
 
 
@@ -185,7 +185,7 @@ def test_a_t4_takes_what_its_blocks_cannot_hold():
 def test_auto_takes_it_for_a_long_fit_and_naming_it_raises_where_it_cannot_run(monkeypatch):
     X, T = TINY.data()
     net = gpunn.Network(TINY.sizes, TINY.activation, TINY.loss, device="cuda")
-    monkeypatch.setattr(rules, "measured_costs", lambda: rules.Costs(compile_block=5, compile_spread=5))
+    monkeypatch.setattr(rules, "measured_costs", lambda: estimate.Costs(compile_block=5, compile_spread=5))
     for epochs, engine in ((1, "graph"), (10**6, "fused")):
         net.fit(X, T, epochs, TINY.batch, callback=lambda *_: True)
         assert net.engine_ == engine

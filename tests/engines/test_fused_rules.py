@@ -6,7 +6,8 @@ import pytest
 import scipy.sparse
 
 from gpunn.engines.cuda.fused import rules
-from gpunn.engines.cuda.fused.rules import Costs, choose, estimates, forcing, refusal, steps_per_launch
+from gpunn.engines.cuda.fused.estimate import Costs, spread_design
+from gpunn.engines.cuda.fused.rules import choose, estimates, forcing, refusal, steps_per_launch
 from gpunn.engines.ops import Dataset
 from tests.engines.fused_cases import FORMS, H100, MANY, MNIST, MODERN, T4, TABULAR, TINY
 
@@ -33,7 +34,7 @@ def test_refusals_name_their_cause():
 @pytest.mark.parametrize("case", [MANY, MNIST, MODERN, replace(MANY, sizes=(16, 9000, 9000, 1), batch=8)])
 def test_no_network_is_too_large_for_a_t4s_shared_memory(case):
     assert refusal(case.task(), T4) is None
-    launches = rules.spread_design(case.task(), T4).row_launches(case.batch, 1)
+    launches = spread_design(case.task(), T4).row_launches(case.batch, 1)
     assert all(kernel.shared_bytes < T4.shared_bytes for kernel, _ in launches)
 
 

@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import cupy
 
+from gpunn.engines.cuda.kernel import Call, call_each
 from gpunn.errors import warn
 
+_STEPS_PER_GRAPH = 64
 _MOST_FAILURES = 3  # in a row; by then the cause is not a passing one
+
+
+def in_whole_graphs(n_steps: int) -> int:
+    """Rounded down, so that an epoch is cut into few different graphs."""
+    return n_steps if n_steps < _STEPS_PER_GRAPH else n_steps - n_steps % _STEPS_PER_GRAPH
+
+
+def graph_spans(n_steps: int) -> Iterator[tuple[int, int]]:
+    """The first step of each graph, and how many it holds."""
+    for first in range(0, n_steps, _STEPS_PER_GRAPH):
+        yield first, min(_STEPS_PER_GRAPH, n_steps - first)
 
 
 class Graphs:
@@ -29,6 +43,15 @@ class Graphs:
             self._graphs[key].launch()
         else:
             submit()  # a capture runs nothing, so nothing is done twice
+
+    def launch_shared_step(self, gradient: Sequence[Call], all_reduce: Call, update: Sequence[Call]) -> None:
+        """A step of several processes, as a graph on each side of their all-reduce.
+
+        NCCL wants a call captured by every rank or by none, and a capture can fail on one rank alone.
+        """
+        self.launch("gradient", partial(call_each, gradient))
+        all_reduce()
+        self.launch("update", partial(call_each, update))
 
     def _try_to_capture(self, key: Hashable, submit: Callable[[], None]) -> None:
         try:

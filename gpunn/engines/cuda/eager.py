@@ -10,6 +10,7 @@ import numpy as np
 from gpunn.engines.base import step_flops
 from gpunn.engines.cuda.base import GpuEngine
 from gpunn.engines.cuda.cublas import Products
+from gpunn.engines.cuda.kernel import call_each
 from gpunn.engines.cuda.ops import CupyOps, products_if_available
 from gpunn.engines.ops import Task
 from gpunn.engines.program import Update
@@ -17,7 +18,7 @@ from gpunn.engines.recorder import Step
 from gpunn.layers.parameters import Array
 from gpunn.layers.steps import training_step
 
-# A small card does this in about 0.1 s; in float64 it is some 32 times slower.
+# Between two chances for Ctrl-C: a fraction of a second at a small card's rated speed.
 _FLOPS_PER_CALL = 4e11
 _MOST_STEPS_PER_CALL = 1024
 
@@ -35,7 +36,7 @@ class EagerGpu(GpuEngine):
             np.clip(flops / task.stack.models / step_flops(task), 1, _MOST_STEPS_PER_CALL)
         )
         self._steps = task.steps
-        self._collected = False
+        self._collected = False  # whether the last submission ended by adding up the totals
 
     def _products(self, task: Task) -> Products | None:
         return products_if_available(task.stack)
@@ -49,8 +50,7 @@ class EagerGpu(GpuEngine):
         if begins_epoch:
             self.feed.rewind()
         for _ in range(n_steps):
-            for call in self._step:
-                call()
+            call_each(self._step)
         if ends_epoch:
             self.ops.collect_totals()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
@@ -16,6 +16,11 @@ Call: TypeAlias = Callable[[], object]
 
 _RAW_TYPES = {**C_TYPES, "bool": "bool", "int32": "int", "uint32": "unsigned"}
 _RAW_TYPES |= {"int64": "long long", "uint64": "unsigned long long"}
+
+
+def call_each(calls: Iterable[Call]) -> None:
+    for call in calls:
+        call()
 
 
 class Kernel:
@@ -57,8 +62,8 @@ class Kernel:
         kernel = _elementwise_kernel(inputs, outputs, body, self._name, self.preamble)
         return partial(kernel, *self._inputs.values(), *self._outputs.values(), size=size)
 
-    def in_teams(self, body: str, grid: tuple[int, int], threads: int) -> Call:
-        """A RawKernel, for sums that the threads of a block share."""
+    def raw(self, body: str, grid: tuple[int, int], threads: int) -> Call:
+        """A RawKernel, whose body sees its block: for sums that a block's threads share."""
         arguments = self._inputs | self._outputs
         parameters = ", ".join(
             f"{_RAW_TYPES[value.dtype.name]}{'*' * _is_array(value)} {name}"

@@ -45,7 +45,7 @@ def bind_softmax(op: SoftmaxLoss, buffers: Buffers) -> Call:
         const BlockTeam<{ROW_GROUP}, {_LANES}> team;
         const long long model = blockIdx.y, row = blockIdx.x * {ROW_GROUP} + team.column;
     """
-    return kernel.in_teams(place + one_row, (buffers.columns // ROW_GROUP, stack.models), ROW_GROUP * _LANES)
+    return kernel.raw(place + one_row, (buffers.columns // ROW_GROUP, stack.models), ROW_GROUP * _LANES)
 
 
 def parts_of_sum(count: int) -> int:
@@ -66,4 +66,4 @@ def bind_totals(buffers: Buffers) -> tuple[Call, Array]:
         kernel.reads(**{f"{name}_count": sums.shape[1]})
         kernel.writes(**{name: sums}, totals=totals)
         body += f"take_total<{SUM_THREADS}>({name}, {name}_count, totals, TOTAL_{total.name});\n"
-    return kernel.in_teams(body, (parts, models), SUM_THREADS), totals
+    return kernel.raw(body, (parts, models), SUM_THREADS), totals

@@ -101,7 +101,7 @@ class _MapWriter:
             }}
             {ends}
         """
-        return self._kernel.in_teams(body, (self._op.units, self._stack.models), threads)
+        return self._kernel.raw(body, (self._op.units, self._stack.models), threads)
 
     def summing_units(self, sums: dict[int, UnitSum]) -> Call:
         """A block for each unit of the sums and each few packs of rows."""
@@ -128,7 +128,7 @@ class _MapWriter:
             {ends}
         """
         grid = sum_units * -(-self._packs_a_unit // _SUM_PACKS), self._stack.models
-        return self._kernel.in_teams(body, grid, _SUM_PACKS * _SUM_LANES)
+        return self._kernel.raw(body, grid, _SUM_PACKS * _SUM_LANES)
 
     def _one_pack(self) -> str:
         """All but the sums that a team shares."""

@@ -15,7 +15,9 @@ import numpy as np
 import gpunn
 from gpunn.engines import choice
 from gpunn.engines.base import step_flops
-from gpunn.engines.cuda.fused import rules
+from gpunn.engines.cuda.fused import estimate, rules
+from gpunn.engines.cuda.fused.estimate import Costs
+from gpunn.engines.numba.rules import has_numba
 from gpunn.engines.ops import Task
 from gpunn.layers.architecture import Array
 
@@ -98,7 +100,7 @@ class Trial:
                 n_iter_no_change=math.inf,
                 random_state=seed,
                 device="cpu" if way == "cpu" else "cuda",
-                engine=ENGINE_OF[way],
+                engine="eager" if way == "cpu" and not has_numba() else ENGINE_OF[way],
             )
             for seed in range(shape.models)
         ]
@@ -142,15 +144,15 @@ class Trial:
         return extra / ((epochs - 1) * steps)
 
 
-def fit_costs(results: Sequence[Measured]) -> rules.Costs:
+def fit_costs(results: Sequence[Measured]) -> Costs:
     """The costs whose estimates are nearest to the timings, as ratios."""
     from scipy.optimize import least_squares
 
-    assumed = rules.Costs()
+    assumed = Costs()
     fitted = {name: cost for name, cost in asdict(assumed).items() if not name.startswith("compile_")}
 
-    def costs_at(logarithms: Array) -> rules.Costs:
-        return rules.Costs(**{name: fitted[name] * math.exp(x) for name, x in zip(fitted, logarithms)})
+    def costs_at(logarithms: Array) -> Costs:
+        return Costs(**{name: fitted[name] * math.exp(x) for name, x in zip(fitted, logarithms)})
 
     def misses(logarithms: Array) -> list[float]:
         found = list(_PULL_TO_ASSUMED * logarithms)
@@ -165,10 +167,10 @@ def fit_costs(results: Sequence[Measured]) -> rules.Costs:
 
 
 def _compile_costs(results: Sequence[Measured]) -> dict[str, float]:
-    costs, assumed = {}, rules.Costs()
+    costs, assumed = {}, Costs()
     for form in FORMS:
         ratios = [
-            result.compile_seconds[form] / rules.compile_seconds(result.task, assumed)[form]
+            result.compile_seconds[form] / estimate.compile_seconds(result.task, assumed)[form]
             for result in results
             if form in result.compile_seconds
         ]

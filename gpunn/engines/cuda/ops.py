@@ -12,7 +12,7 @@ from gpunn.engines.cuda.buffers import Buffers
 from gpunn.engines.cuda.cublas import Products
 from gpunn.engines.cuda.feed import DeviceFeed, read_back
 from gpunn.engines.cuda.gather import bind_gather
-from gpunn.engines.cuda.kernel import Call
+from gpunn.engines.cuda.kernel import Call, call_each
 from gpunn.engines.cuda.losses import bind_softmax, bind_totals
 from gpunn.engines.cuda.maps import bind_map
 from gpunn.engines.cuda.update import bind_update
@@ -106,8 +106,7 @@ class CupyOps:
 
     def replay(self, first_op: int = 0) -> None:
         for calls in self.calls[first_op:]:
-            for call in calls:
-                call()
+            call_each(calls)
 
     def count_first(self, rows: int) -> None:
         self._buffers.row_weights[...] = cupy.arange(self._buffers.columns) < rows

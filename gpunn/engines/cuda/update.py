@@ -106,4 +106,4 @@ def _bind_norm(buffers: Buffers, shared: dict[str, Array], pack: int, norm_parts
         }});
         if (threadIdx.x == 0) norm_parts[model * gridDim.x + blockIdx.x] = part;
     """
-    return kernel.in_teams(body, (norm_parts.shape[1], stack.models), SUM_THREADS)
+    return kernel.raw(body, (norm_parts.shape[1], stack.models), SUM_THREADS)

@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 
 from gpunn.engines.cuda.feed import DeviceFeed
-from gpunn.engines.cuda.fused.source import Kernel
+from gpunn.engines.cuda.fused.spec import PrintedKernel
 from gpunn.engines.cuda.fused.tiling import THREADS
 from gpunn.engines.ops import Task
 from gpunn.layers import dropout
@@ -22,13 +22,13 @@ def _module(source: str, name: str) -> Any:
     return cupy.RawModule(code=source, options=("--std=c++17",), name_expressions=[name])
 
 
-def compiled(kernel: Kernel) -> Any:
+def compiled(kernel: PrintedKernel) -> Any:
     function = _module(kernel.source, kernel.name).get_function(kernel.name)
     function.max_dynamic_shared_size_bytes = kernel.shared_bytes
     return function
 
 
-def launcher(kernel: Kernel, grid: tuple[int, ...]) -> Callable[[tuple[Any, ...]], None]:
+def launcher(kernel: PrintedKernel, grid: tuple[int, ...]) -> Callable[[tuple[Any, ...]], None]:
     return partial(compiled(kernel), grid, (THREADS,), shared_mem=kernel.shared_bytes)
 
 

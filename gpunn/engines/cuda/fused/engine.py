@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from functools import partial
 
 import cupy
 import numpy as np
 
 from gpunn.engines.cuda.base import GpuEngine
-from gpunn.engines.cuda.capture import Graphs
+from gpunn.engines.cuda.capture import Graphs, graph_spans, in_whole_graphs
 from gpunn.engines.cuda.feed import DeviceFeed, read_back
-from gpunn.engines.cuda.fused import rules, spread
+from gpunn.engines.cuda.fused import estimate, rules, spread
 from gpunn.engines.cuda.fused.arguments import Struct, launcher, stack_argument
-from gpunn.engines.cuda.fused.source import Variant
+from gpunn.engines.cuda.fused.spec import Spec
 from gpunn.engines.cuda.fused.tiling import THREADS
+from gpunn.engines.cuda.kernel import call_each
 from gpunn.engines.ops import Task, Total
 from gpunn.layers.parameters import Array
-
-_STEPS_PER_GRAPH = 64
 
 
 class _OneBlock:
     """One launch takes many steps."""
 
-    def __init__(self, task: Task, feed: DeviceFeed, limits: rules.Limits) -> None:
-        stack, design = task.stack, rules.block_design(task, limits)
+    def __init__(self, task: Task, feed: DeviceFeed, limits: estimate.Limits) -> None:
+        stack, design = task.stack, estimate.block_design(task, limits)
         assert design is not None
         self.kernels, self._feed = [design.kernel], feed
         self.steps_per_call = rules.steps_per_launch(task, "block", limits)
@@ -33,7 +31,7 @@ class _OneBlock:
         gradient = None if design.gradient_on_chip else cupy.empty_like(stack.parameters)
         self._stack = stack_argument(task, feed, gradient, self.totals)
         longest = min(self.steps_per_call, task.steps)
-        self._steps = cupy.empty((stack.models, longest, Variant.of(task).step_bytes), np.uint8)
+        self._steps = cupy.empty((stack.models, longest, Spec.of(task).step_bytes), np.uint8)
         self._running = cupy.zeros((stack.models, THREADS, 4), stack.dtype)
         self._launch = launcher(design.kernel, (stack.models,))
 
@@ -46,31 +44,25 @@ class _OneBlock:
             self._launch((self._stack.value, self._steps, self._running, *span))
 
 
-def _call_each(calls: Sequence[Callable[[], None]]) -> None:
-    for call in calls:
-        call()
-
-
 class _Spread:
     """A few launches take one step, and a CUDA graph replays many of those."""
 
-    def __init__(self, task: Task, feed: DeviceFeed, limits: rules.Limits) -> None:
-        stack, design = task.stack, rules.spread_design(task, limits)
+    def __init__(self, task: Task, feed: DeviceFeed, limits: estimate.Limits) -> None:
+        stack, design = task.stack, estimate.spread_design(task, limits)
         by_rows = design.row_launches(task.batch, stack.models)
         by_patches = design.update_launches(task.batch, stack.models)
         self.kernels = [launch.kernel for launch in by_rows + by_patches]
-        self.steps_per_call = rules.steps_per_launch(task, "spread", limits)
-        if self.steps_per_call > _STEPS_PER_GRAPH:
-            self.steps_per_call -= self.steps_per_call % _STEPS_PER_GRAPH
-        self._feed, self._graphs, self._all_reduce = feed, Graphs(), stack.all_reduce
+        self.steps_per_call = in_whole_graphs(rules.steps_per_launch(task, "spread", limits))
+        self._feed, self._graphs = feed, Graphs()
 
         self.totals = cupy.zeros((stack.models, len(Total), max(by_rows[-1].grid[0], design.patch_count)))
-        self._gradient = cupy.zeros_like(stack.parameters) if len(by_patches) > 1 else None
-        self._stack = stack_argument(task, feed, self._gradient, self.totals)
+        gradient = cupy.zeros_like(stack.parameters) if len(by_patches) > 1 else None  # else never stored
+        self._all_reduce = partial(stack.all_reduce, gradient) if stack.all_reduce else None
+        self._stack = stack_argument(task, feed, gradient, self.totals)
         rows = spread.saved_rows(task.batch)
         saved = cupy.zeros((stack.models, rows, design.width), stack.dtype)
-        saved[:, :, 0].fill(1)
-        now = cupy.zeros((stack.models, Variant.of(task).step_bytes), np.uint8)
+        saved[:, :, 0].fill(1)  # the 1 of [1; h]
+        now = cupy.zeros((stack.models, Spec.of(task).step_bytes), np.uint8)
         rates = cupy.asarray([parameter.rate for parameter in stack.layout.parameters], stack.dtype)
         norms = cupy.zeros((stack.models, design.patch_count))
         table = cupy.asarray(design.patches())
@@ -86,15 +78,13 @@ class _Spread:
         if first_step == 0:
             self._feed.rewind()
             self.totals.fill(0)
-        if self._all_reduce:  # which stays out of the graphs, as a capture can fail on one rank alone
+        if self._all_reduce:
+            gradient, update = self._step[: self._until_gradient], self._step[self._until_gradient :]
             for _ in range(n_steps):
-                self._graphs.launch("gradient", partial(_call_each, self._step[: self._until_gradient]))
-                self._all_reduce(self._gradient)
-                self._graphs.launch("update", partial(_call_each, self._step[self._until_gradient :]))
-            return
-        for done in range(0, n_steps, _STEPS_PER_GRAPH):
-            count = min(_STEPS_PER_GRAPH, n_steps - done)
-            self._graphs.launch(count, partial(_call_each, self._step * count))
+                self._graphs.launch_shared_step(gradient, self._all_reduce, update)
+        else:
+            for _, count in graph_spans(n_steps):
+                self._graphs.launch(count, partial(call_each, self._step * count))
 
 
 class Fused(GpuEngine):

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from gpunn.engines.cuda.fused import tiling
-from gpunn.engines.cuda.fused.source import RESERVED_BYTES, ROW_FILES, Kernel, Printer, Variant, update_rule
+from gpunn.engines.cuda.fused.printer import Printer, update_rule
+from gpunn.engines.cuda.fused.spec import RESERVED_BYTES, ROW_FILES, PrintedKernel, Spec
 from gpunn.engines.cuda.fused.stages import Stages, allocate
 from gpunn.layers.parameters import Layout
 
-_TILES = {"float32": (64, 32), "float64": (64, 32, 16)}
+_TILES = {"float32": (64, 32), "float64": (64, 32, 16)}  # the rows that a block may take at a time
 _TILE_OVERHEAD = 16  # a tile's barriers, counted as rows
 
 
 @dataclass(frozen=True)
 class OneBlock:
-    kernel: Kernel
+    kernel: PrintedKernel
     tile: int  # rows
     gradient_on_chip: bool
     update_cycles: float
@@ -27,6 +28,7 @@ class OneBlock:
 
 
 def _segment_function(layout: Layout) -> list[str]:
+    """C++ that says whether a place in the flat buffer decays, and its rate. Frozen places get rate 0."""
     lines, end = ["Segment found = {};"], 0
     for start, stop, decays, rate in layout.segments:
         lines += [f"if (at >= {end}) found = {{}};"] if 0 < end < start else []
@@ -42,34 +44,34 @@ def _segment_function(layout: Layout) -> list[str]:
 
 
 @lru_cache(maxsize=256)
-def _design(variant: Variant, tile: int, gradient_on_chip: bool) -> OneBlock:
-    stages, size = Stages(variant.program, variant.pack), variant.layout.size
+def _design(spec: Spec, tile: int, gradient_on_chip: bool) -> OneBlock:
+    stages, size = Stages(spec.program, spec.pack), spec.layout.size
     phases = stages.phases(with_sums=True)
     starts, row_size = allocate(stages, phases)
-    printer = Printer(variant, stages, tile, through_l2=False)
+    printer = Printer(spec, stages, tile, through_l2=False)
     for buffer, start in starts.items():
         printer.declare(buffer, *printer.on_chip(buffer, start))
     members = [
-        f"using Inputs = {variant.input_table()};",
-        f"using Targets = {variant.target_table()};",
+        f"using Inputs = {spec.input_reader()};",
+        f"using Targets = {spec.target_reader()};",
         f"static constexpr int SIZE = {size};",
         f"static constexpr bool GRADIENT_ON_CHIP = {gradient_on_chip:d};",
-        *_segment_function(variant.layout),
+        *_segment_function(spec.layout),
     ]
     printed = update_rule(stages.update) + printer.net(phases, members)
-    code = variant.source(tile, [*ROW_FILES, "fused_update.cuh", "fused_one_block.cu"], printed)
-    shared_bytes = (size * (1 + gradient_on_chip) + tile * row_size) * variant.itemsize
-    kernel = Kernel(code, "one_block", shared_bytes, printer.cycles, len(phases))
+    code = spec.source(tile, [*ROW_FILES, "fused_update.cuh", "fused_one_block.cu"], printed)
+    shared_bytes = (size * (1 + gradient_on_chip) + tile * row_size) * spec.itemsize
+    kernel = PrintedKernel(code, "one_block", shared_bytes, printer.cycles, len(phases))
     issued = size / 32 * tiling.instructions(stages.update.formula) / tiling.SCHEDULERS
-    waits = math.ceil(size / (tiling.THREADS * variant.pack)) * tiling.L2_LATENCY
+    waits = math.ceil(size / (tiling.THREADS * spec.pack)) * tiling.L2_LATENCY
     return OneBlock(kernel, tile, gradient_on_chip, issued + waits)
 
 
-def design(variant: Variant, batch: int, shared_bytes: int) -> OneBlock | None:
+def design(spec: Spec, batch: int, shared_bytes: int) -> OneBlock | None:
     """The best that needs no more shared memory than this."""
     room = shared_bytes - RESERVED_BYTES
-    if variant.layout.size * variant.itemsize > room:
+    if spec.layout.size * spec.itemsize > room:
         return None
-    tiles = sorted(_TILES[variant.dtype], key=lambda tile: math.ceil(batch / tile) * (tile + _TILE_OVERHEAD))
-    designs = (_design(variant, tile, on_chip) for on_chip in (True, False) for tile in tiles)
+    tiles = sorted(_TILES[spec.dtype], key=lambda tile: math.ceil(batch / tile) * (tile + _TILE_OVERHEAD))
+    designs = (_design(spec, tile, on_chip) for on_chip in (True, False) for tile in tiles)
     return next((one for one in designs if one.kernel.shared_bytes <= room), None)

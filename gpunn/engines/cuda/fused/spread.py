@@ -2,6 +2,9 @@
 
 Rows are independent until the gradient is summed, so the end of a kernel is the only barrier between blocks.
 What one kernel leaves for the next lies side by side in the `saved` matrix, (M, rows, width).
+
+A tile is the rows that one block takes, and a patch the rectangle of one Θ that one block updates.
+A slice is a run of the inputs: a wide first layer is taken in slices, by a third kernel.
 """
 
 from __future__ import annotations
@@ -13,16 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpunn.engines.cuda.fused import tiling
-from gpunn.engines.cuda.fused.source import (
-    RESERVED_BYTES,
-    ROW_FILES,
-    Kernel,
-    Printer,
-    Variant,
-    struct,
-    template,
-    update_rule,
-)
+from gpunn.engines.cuda.fused.cpp import struct, template
+from gpunn.engines.cuda.fused.printer import Printer, update_rule
+from gpunn.engines.cuda.fused.spec import RESERVED_BYTES, ROW_FILES, PrintedKernel, Spec
 from gpunn.engines.cuda.fused.stages import GradientSum, Stages, allocate, odd_stride
 from gpunn.engines.program import Product, TransposedProduct
 from gpunn.layers.parameters import Array
@@ -38,8 +34,16 @@ _GATHER_LOADS = 3  # that wait for each other: the step, the row's number, the r
 
 
 class Launch(NamedTuple):
-    kernel: Kernel
+    kernel: PrintedKernel
     grid: tuple[int, int, int]
+
+
+class _Job(NamedTuple):
+    """What one launch of `spread_update` does."""
+
+    sums: bool = False  # the gradient, over the batch
+    measures: bool = False  # its norm
+    moves: bool = False  # the parameters
 
 
 class _Slicing(NamedTuple):
@@ -56,13 +60,13 @@ class _Slicing(NamedTuple):
 class Spread:
     """The kernels of a step. `patch_packs` is how many packs of inputs a lane of the update takes."""
 
-    def __init__(self, variant: Variant, tile: int, sliced: bool, patch_packs: int, room: int) -> None:
-        self._variant, self._tile, self._patch_packs = variant, tile, patch_packs
-        self._stages = stages = Stages(variant.program, variant.pack, sliced)
-        self._slicing = _Slicing.of(stages.inputs.units, variant.pack) if sliced else None
+    def __init__(self, spec: Spec, tile: int, sliced: bool, patch_packs: int, room: int) -> None:
+        self._spec, self._tile, self._patch_packs = spec, tile, patch_packs
+        self._stages = stages = Stages(spec.program, spec.pack, sliced)
+        self._slicing = _Slicing.of(stages.inputs.units, spec.pack) if sliced else None
         self._phases = stages.phases(with_sums=False)
-        self._starts, self._row_size = allocate(stages, self._phases, room / (tile * variant.itemsize))
-        self._patch_shape = 4 * patch_packs * variant.pack, 8 * variant.pack
+        self._starts, self._row_size = allocate(stages, self._phases, room / (tile * spec.itemsize))
+        self._patch_shape = 4 * patch_packs * spec.pack, 8 * spec.pack
         self._lay_out_saved()
 
     def _lay_out_saved(self) -> None:
@@ -75,13 +79,13 @@ class Spread:
             self._columns[buffer] = end
             end += math.ceil(stages.units[buffer] / ONES) * ONES
         self._parts_column = end
-        parts = self._slicing.count * self._variant.layout.shapes[0][1] if self._slicing else 0
+        parts = self._slicing.count * self._spec.layout.shapes[0][1] if self._slicing else 0
         self.width = end + math.ceil(parts / ONES) * ONES
 
     @cached_property
-    def rows_kernel(self) -> Kernel:
-        variant, stages = self._variant, self._stages
-        printer = Printer(variant, stages, self._tile, through_l2=True)
+    def rows_kernel(self) -> PrintedKernel:
+        spec, stages = self._spec, self._stages
+        printer = Printer(spec, stages, self._tile, through_l2=True)
         for buffer in sorted(self._starts.keys() | self._columns.keys()):
             places = [printer.on_chip(buffer, self._starts[buffer])] if buffer in self._starts else []
             if buffer in self._columns:
@@ -91,23 +95,21 @@ class Spread:
             both = template("Saved", *types), f"{{{', '.join(initialisers)}}}"
             printer.declare(buffer, *(both if len(places) > 1 else places[0]))
         members = [
-            f"using Inputs = {'NoTable' if self._slicing else variant.input_table()};",
-            f"using Targets = {variant.target_table()};",
+            f"using Inputs = {'NoReader' if self._slicing else spec.input_reader()};",
+            f"using Targets = {spec.target_reader()};",
         ]
         printed = (self._slices_struct() if self._slicing else "") + printer.net(self._phases, members)
-        code = variant.source(
-            self._tile, [*ROW_FILES, "fused_spread_rows.cu"], printed, SAVED_WIDTH=self.width
-        )
-        shared_bytes = self._tile * self._row_size * variant.itemsize
+        code = spec.source(self._tile, [*ROW_FILES, "fused_spread_rows.cu"], printed, SAVED_WIDTH=self.width)
+        shared_bytes = self._tile * self._row_size * spec.itemsize
         cycles = printer.cycles + _GATHER_LOADS * tiling.L2_LATENCY
         products = [s.op for s in stages.stages if isinstance(s.op, Product | TransposedProduct)]
-        weights = sum(math.prod(variant.layout.shapes[op.parameter]) for op in products)
-        traffic = (weights + self._tile * self.width) * variant.itemsize
-        return Kernel(code, "spread_rows", shared_bytes, cycles, len(self._phases) + 1, traffic)
+        weights = sum(math.prod(spec.layout.shapes[op.parameter]) for op in products)
+        traffic = (weights + self._tile * self.width) * spec.itemsize
+        return PrintedKernel(code, "spread_rows", shared_bytes, cycles, len(self._phases) + 1, traffic)
 
     def _slices_struct(self, *members: str) -> str:
         assert self._slicing
-        layout, inputs = self._variant.layout, self._stages.inputs
+        layout, inputs = self._spec.layout, self._stages.inputs
         constants = {
             "COUNT": self._slicing.count,
             "SLICE": self._slicing.inputs,
@@ -124,39 +126,39 @@ class Spread:
         )
 
     @cached_property
-    def slices_kernel(self) -> Kernel:
+    def slices_kernel(self) -> PrintedKernel:
         assert self._slicing
-        variant, inputs = self._variant, self._slicing.inputs
-        units, stride = variant.layout.parameters[0].units, odd_stride(inputs, variant.pack)
-        chosen = tiling.product_tiling(units, inputs, _SLICE_TILE, variant.pack, False, True, 1)
+        spec, inputs = self._spec, self._slicing.inputs
+        units, stride = spec.layout.parameters[0].units, odd_stride(inputs, spec.pack)
+        chosen = tiling.product_tiling(units, inputs, _SLICE_TILE, spec.pack, False, True, 1)
         slices = self._slices_struct(
-            f"using Inputs = {variant.input_table(inputs)};",
+            f"using Inputs = {spec.input_reader(inputs)};",
             f"using OnChip = {template('Matrix', 'TILE', inputs, stride)};",
             f"using Tiling = {template('Product', False, *chosen.lanes, 0)};",
         )
-        code = variant.source(_SLICE_TILE, [*ROW_FILES, "fused_spread_slices.cu"], slices)
+        code = spec.source(_SLICE_TILE, [*ROW_FILES, "fused_spread_slices.cu"], slices)
         cycles = chosen.cycles + _GATHER_LOADS * tiling.L2_LATENCY
-        traffic = (inputs * units + _SLICE_TILE * (2 * inputs + units)) * variant.itemsize
-        return Kernel(code, "spread_slices", _SLICE_TILE * stride * variant.itemsize, cycles, 1, traffic)
+        traffic = (inputs * units + _SLICE_TILE * (2 * inputs + units)) * spec.itemsize
+        return PrintedKernel(code, "spread_slices", _SLICE_TILE * stride * spec.itemsize, cycles, 1, traffic)
 
     @cached_property
     def _update_source(self) -> str:
         inputs, units = self._patch_shape
         constants = {"PATCH_INPUTS": inputs, "PATCH_UNITS": units, "ROWS_IN_FLIGHT": 8 // self._patch_packs}
         files = "fused_update.cuh", "fused_spread_update.cu"
-        return self._variant.source(1, files, update_rule(self._stages.update), **constants)
+        return self._spec.source(1, files, update_rule(self._stages.update), **constants)
 
-    def _update_kernel(self, batch: int, sums: bool, measures: bool, moves: bool) -> Kernel:
-        packs, pack, rows = self._patch_packs, self._variant.pack, saved_rows(batch)
+    def _update_kernel(self, batch: int, sums: bool, measures: bool, moves: bool) -> PrintedKernel:
+        packs, pack, rows = self._patch_packs, self._spec.pack, saved_rows(batch)
         each_row = max((1 + packs) * tiling.GLOBAL_LOAD_CYCLES, packs * pack * pack / tiling.SCHEDULERS)
         summing = rows * each_row + rows * packs / ROW_MULTIPLE * tiling.L2_LATENCY
         moved_bytes = (
-            math.prod(self._patch_shape) * self._variant.itemsize * 2 * (1 + self._stages.update.moments)
+            math.prod(self._patch_shape) * self._spec.itemsize * 2 * (1 + self._stages.update.moments)
         )
         cycles = 2 * tiling.L2_LATENCY + sums * summing + moves * moved_bytes / tiling.L2_BYTES_PER_CYCLE
         name = template("spread_update", sums, measures, moves)
-        traffic = sums * rows * sum(self._patch_shape) * self._variant.itemsize + moves * moved_bytes
-        return Kernel(self._update_source, name, 0, cycles, sums + 2 * measures, traffic)
+        traffic = sums * rows * sum(self._patch_shape) * self._spec.itemsize + moves * moved_bytes
+        return PrintedKernel(self._update_source, name, 0, cycles, sums + 2 * measures, traffic)
 
     def row_launches(self, batch: int, models: int) -> list[Launch]:
         rows = Launch(self.rows_kernel, (math.ceil(batch / self._tile), models, 1))
@@ -170,10 +172,12 @@ class Spread:
     def update_launches(self, batch: int, models: int) -> list[Launch]:
         """Where processes share the gradient, their all-reduce follows the first."""
         clipped, reduces = self._stages.update.clipped, self._stages.reduces
-        jobs = [(True, False, True)]
-        if clipped or reduces:
-            measuring = [(False, True, False)] if clipped and reduces else []
-            jobs = [(True, clipped and not reduces, False), *measuring, (False, False, True)]
+        if clipped and reduces:
+            jobs = [_Job(sums=True), _Job(measures=True), _Job(moves=True)]
+        elif clipped or reduces:
+            jobs = [_Job(sums=True, measures=clipped), _Job(moves=True)]
+        else:
+            jobs = [_Job(sums=True, moves=True)]
         return [Launch(self._update_kernel(batch, *job), (self.patch_count, models, 1)) for job in jobs]
 
     def _corners(self, one: GradientSum) -> tuple[range, range]:
@@ -187,7 +191,7 @@ class Spread:
 
     def patches(self) -> Array:
         """The table of `Patch` in kernels/fused_spread_update.cu."""
-        layout, tables = self._variant.layout, []
+        layout, tables = self._spec.layout, []
         for one in self._stages.sums:
             corners, stride = self._corners(one), layout.shapes[one.parameter][1]
             inputs, units = (grid.ravel() for grid in np.meshgrid(*corners, indexing="ij"))
@@ -212,21 +216,21 @@ def saved_rows(batch: int) -> int:
 _design = lru_cache(maxsize=256)(Spread)
 
 
-def _pays_to_slice(variant: Variant, room: int) -> bool:
-    first, theta = variant.program.ops[1], variant.layout.parameters[0]
+def _pays_to_slice(spec: Spec, room: int) -> bool:
+    first, theta = spec.program.ops[1], spec.layout.parameters[0]
     if not isinstance(first, Product) or theta.inputs <= 2 * _SLICE_INPUTS:
         return False
-    stride = odd_stride(_Slicing.of(theta.inputs, variant.pack).inputs, variant.pack)
-    fits = _SLICE_TILE * stride * variant.itemsize <= room
-    return fits and theta.inputs * theta.units * variant.itemsize >= _SLICED_BYTES
+    stride = odd_stride(_Slicing.of(theta.inputs, spec.pack).inputs, spec.pack)
+    fits = _SLICE_TILE * stride * spec.itemsize <= room
+    return fits and theta.inputs * theta.units * spec.itemsize >= _SLICED_BYTES
 
 
-def design(variant: Variant, batch: int, models: int, shared_bytes: int, multiprocessors: int) -> Spread:
+def design(spec: Spec, batch: int, models: int, shared_bytes: int, multiprocessors: int) -> Spread:
     """The least work for each block that still gives no multiprocessor more than its share of them."""
     room = shared_bytes - RESERVED_BYTES
     tile = next((tile for tile in _TILES if math.ceil(batch / tile) * models <= multiprocessors), _TILES[-1])
-    sliced = math.ceil(batch / tile) * models <= multiprocessors and _pays_to_slice(variant, room)
-    small_patches = _design(variant, tile, sliced, 1, room)
+    sliced = math.ceil(batch / tile) * models <= multiprocessors and _pays_to_slice(spec, room)
+    small_patches = _design(spec, tile, sliced, 1, room)
     if small_patches.patch_count * models <= 2 * multiprocessors:
         return small_patches
-    return _design(variant, tile, sliced, 2, room)
+    return _design(spec, tile, sliced, 2, room)

@@ -1,6 +1,6 @@
 """How a warp's lanes share a product, chosen by a count of the cycles that each way would take.
 
-The counts are those of a generic multiprocessor. They rank the ways, and `rules.Costs` makes them seconds.
+The counts are those of a generic multiprocessor. They rank the ways, and `estimate.Costs` makes them seconds.
 """
 
 from __future__ import annotations

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
-
-import numpy as np
-
 from gpunn.engines.cuda.fused import tiling
-from gpunn.engines.cuda.fused.stages import STYLE, AddSlices, GradientSum, Stage, Stages
-from gpunn.engines.cuda.source import source
-from gpunn.engines.ops import Plan, Task
+from gpunn.engines.cuda.fused.cpp import indented, struct, template
+from gpunn.engines.cuda.fused.spec import Spec
+from gpunn.engines.cuda.fused.stages import AddSlices, GradientSum, Stage, Stages
+from gpunn.engines.ops import Plan
 from gpunn.engines.program import (
     Constant,
     DropoutMask,
@@ -19,7 +14,6 @@ from gpunn.engines.program import (
     Map,
     Operand,
     Product,
-    Program,
     SoftmaxLoss,
     TotalSum,
     TransposedProduct,
@@ -28,106 +22,10 @@ from gpunn.engines.program import (
     Value,
     Vector,
 )
-from gpunn.engines.recorder import record
 from gpunn.formulas.formula import Formula
 from gpunn.formulas.printers.cuda import device_function
-from gpunn.layers.parameters import Layout
-from gpunn.layers.steps import training_step
 
-STORED_TYPES = {
-    "bool": "bool",
-    "int8": "signed char",
-    "uint8": "unsigned char",
-    "int16": "short",
-    "uint16": "unsigned short",
-    "int32": "int",
-    "uint32": "unsigned",
-    "int64": "long long",
-    "uint64": "unsigned long long",
-    "float16": "Half",
-    "float32": "float",
-    "float64": "double",
-}
-STACK_FIELDS = 25  # of `Stack` in kernels/fused_block.cuh, 8 bytes each
-RESERVED_BYTES = 256  # of shared memory, for `block_reduce`
-ROW_FILES = "dropout.cuh", "gather.cuh", "softmax.cuh", "fused_rows.cuh", "fused_gather.cuh"
-_HELD_INPUTS, _HELD_TARGETS = 16, 4  # values of a row in each thread's registers
 _SOFTMAX_INSTRUCTIONS, _GATHER_INSTRUCTIONS = 60, 8  # for each unit
-
-
-@dataclass(frozen=True)
-class Variant:
-    """All of a task that is compiled in. Rates, strides and the numbers of rows and models are arguments."""
-
-    program: Program
-    layout: Layout
-    dtype: str
-    stored: tuple[str, str]  # the dtypes of the inputs and of the targets
-    scaled: tuple[bool, bool]  # likewise
-    labels: bool
-
-    @classmethod
-    def of(cls, task: Task) -> Variant:
-        stack, data = task.stack, task.data
-        return cls(
-            record(training_step, stack, STYLE),
-            stack.layout,
-            stack.dtype.name,
-            (data.X.dtype.name, data.targets.dtype.name),
-            (stack.input_scaling is not None, stack.target_scaling is not None),
-            data.targets.ndim == 1,
-        )
-
-    @property
-    def itemsize(self) -> int:
-        return np.dtype(self.dtype).itemsize
-
-    @property
-    def pack(self) -> int:
-        return 16 // self.itemsize
-
-    @property
-    def step_bytes(self) -> int:
-        """Of a `Step`: the plan's columns and the key, in whole packs."""
-        return -(-(len(Plan) + 1) // self.pack) * 16
-
-    def input_table(self, columns: int | None = None) -> str:
-        width, stored = self.program.inputs.units, STORED_TYPES[self.stored[0]]
-        return template("Table", stored, width, columns or width, _HELD_INPUTS, self.scaled[0], False)
-
-    def target_table(self) -> str:
-        width, stored = self.program.targets.units, STORED_TYPES[self.stored[1]]
-        return template("Table", stored, width, width, _HELD_TARGETS, self.scaled[1], self.labels)
-
-    def source(self, tile: int, files: Iterable[str], printed: str, **constants: int) -> str:
-        """The last file says where in it the printed code goes."""
-        constants |= {"THREADS": tiling.THREADS, "TILE": tile}
-        constants |= {"STEP_BYTES": self.step_bytes, "STACK_BYTES": 8 * STACK_FIELDS}
-        lines = [f"using T = {STORED_TYPES[self.dtype]};"]
-        lines += [f"constexpr int {name} = {value};" for name, value in constants.items()]
-        code = source("pack.cuh", "primitives.cuh", "fused_block.cuh", "fused_product.cuh", *files)
-        return "\n".join([*lines, code.replace('#include "printed"', printed)])
-
-
-class Kernel(NamedTuple):
-    source: str
-    name: str
-    shared_bytes: int  # dynamic
-    cycles: float  # of one block, on one tile
-    barriers: int  # likewise
-    traffic: int = 0  # likewise: the bytes to and from global memory, in the spread form
-
-
-def template(name: str, *arguments: object) -> str:
-    return f"{name}<{', '.join(str(a).lower() if isinstance(a, bool) else str(a) for a in arguments)}>"
-
-
-def indented(lines: Iterable[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
-
-
-def struct(name: str, members: Iterable[str]) -> str:
-    return "\n".join([f"struct {name} {{", *indented(members), "};\n"])
 
 
 def update_rule(update: Update) -> str:
@@ -152,8 +50,8 @@ def update_rule(update: Update) -> str:
 class Printer:
     """Prints what a block does with one tile, and counts its cycles. Buffer n is the variable vn."""
 
-    def __init__(self, variant: Variant, stages: Stages, tile: int, through_l2: bool) -> None:
-        self._variant, self._stages, self._tile, self._through_l2 = variant, stages, tile, through_l2
+    def __init__(self, spec: Spec, stages: Stages, tile: int, through_l2: bool) -> None:
+        self._spec, self._stages, self._tile, self._through_l2 = spec, stages, tile, through_l2
         self._formulas: dict[Formula, str] = {}
         self._declared: set[int] = set()
         self._lines: list[str] = []
@@ -202,7 +100,7 @@ class Printer:
                 return self._map(op)
         call = self._add_slices(op, stage) if isinstance(op, AddSlices) else self._product(op, stage)
         body = [f"v{op.out.buffer}.store(row, unit, result);"] if op.out.buffer in self._declared else []
-        body += self._map_body(stage.epilogue, self._variant.pack, op.out) if stage.epilogue else []
+        body += self._map_body(stage.epilogue, self._spec.pack, op.out) if stage.epilogue else []
         return [f"{call}, [&](int row, int unit, FullPack result) {{", *indented(body), "});"]
 
     def _count_by_row(self, units: int, width: int, instructions: int) -> None:
@@ -215,12 +113,12 @@ class Printer:
 
     def _vector(self, parameter: int, buffer: str = "parameters") -> str:
         """A vector, or the biases of a Θ."""
-        layout = self._variant.layout
+        layout = self._spec.layout
         matrix = template("Matrix", 1, layout.parameters[parameter].units, 0)
         return f"{matrix}{{tile.{buffer} + {layout.offsets[parameter]}}}"
 
     def _weights(self, parameter: int, buffer: str = "parameters") -> str:
-        layout = self._variant.layout
+        layout = self._spec.layout
         theta, stride = layout.parameters[parameter], layout.shapes[parameter][1]
         matrix = template("Matrix", theta.inputs, theta.units, stride)
         return f"{matrix}{{tile.{buffer} + {layout.offsets[parameter] + stride}}}"
@@ -229,7 +127,7 @@ class Printer:
         transposed = isinstance(op, TransposedProduct)
         operand = op.delta if isinstance(op, TransposedProduct) else op.h
         epilogue = tiling.instructions(stage.epilogue.formula) if stage.epilogue else 1
-        shape = op.out.units, operand.units, self._tile, self._variant.pack
+        shape = op.out.units, operand.units, self._tile, self._spec.pack
         chosen = tiling.product_tiling(*shape, transposed, self._through_l2, epilogue)
         product = template("Product", transposed, *chosen.lanes, self._take_warps(chosen))
         bias = "Filled<0>()" if transposed else self._vector(op.parameter)
@@ -242,7 +140,7 @@ class Printer:
         return f"add_slices<Slices>({self._vector(op.parameter)}, tile.saved"
 
     def _gradient_sum(self, op: GradientSum) -> str:
-        shape = op.h.units if op.h else 1, op.delta.units, self._tile, self._variant.pack
+        shape = op.h.units if op.h else 1, op.delta.units, self._tile, self._spec.pack
         chosen = tiling.outer_product_tiling(*shape)
         function = template("outer_product", *chosen.lanes, self._take_warps(chosen))
         h = f"v{op.h.buffer}" if op.h else "Filled<1>()"
