@@ -1,46 +1,33 @@
-"""The work that `graph` gives a GPU, counted with no card: tests/cudasim/run python -m bench.gpu_work
+"""The work that gpunn gives a GPU, counted with no card: tests/cudasim/run python -m bench.gpu_work
 
 Instructions are those of NVRTC's own machine code. The other counts are the simulated device's.
 """
 
 from __future__ import annotations
 
-import ctypes
 import importlib
+import math
 import os
-import struct
+import re
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 from unittest import mock
 
 import cupy
 import numpy as np
 
+from bench.gpu_code import Source
+from bench.workloads import MODERN, WORKLOADS
 from gpunn import Network
 from gpunn.engines.backend import choose_device
 from gpunn.engines.cuda import cublas, kernel
+from gpunn.engines.cuda.fused import arguments, engine, rules
+from gpunn.engines.cuda.measuring import ENGINE_OF
 
 ARCHITECTURES = 75, 80, 90, 120
+COUNTED = "tiny", "tabular", "mnist", "modern"
 TILE = 128
-_EXIT = 0x94D  # the low 12 of an instruction's 128 bits
-
-
-class Source(NamedTuple):
-    code: str
-    options: tuple[str, ...]
-
-    def compiled(self, architecture: int) -> tuple[str, bytes]:
-        """The PTX, and the cubin from NVRTC itself, since the simulator replaces what CuPy reads."""
-        program = cupy.cuda.compiler._NVRTCProgram(self.code, "kernel.cu", method="ptx")
-        flags = "-ftz=true", f"-arch=sm_{architecture}", "--device-as-default-execution-space"
-        ptx, _ = program.compile((*self.options, *flags))
-        nvrtc = ctypes.CDLL(f"libnvrtc.so.{cupy.cuda.nvrtc.getVersion()[0]}")
-        handle, size = ctypes.c_void_p(program.ptr), ctypes.c_size_t()
-        nvrtc.nvrtcGetCUBINSize(handle, ctypes.byref(size))
-        cubin = ctypes.create_string_buffer(size.value)
-        nvrtc.nvrtcGetCUBIN(handle, cubin)
-        return ptx.decode(), cubin.raw
 
 
 def kernel_sources(work: Callable[[], object]) -> list[Source]:
@@ -56,26 +43,12 @@ def kernel_sources(work: Callable[[], object]) -> list[Source]:
     return [Source(*call.args[:2]) for call in spy.call_args_list if " gpunn_" in call.args[0]]
 
 
-def instructions(cubin: bytes) -> int:
-    """From the kernel's start to its last exit. A thread of a kernel with no branch runs each once."""
-    (table,), (size, count) = struct.unpack_from("<Q", cubin, 40), struct.unpack_from("<HH", cubin, 58)
-    sections = [struct.unpack_from("<IIQQQQ", cubin, table + number * size) for number in range(count)]
-    ((start, length),) = [(start, length) for _, _, flags, _, start, length in sections if flags & 4]  # code
-    opcodes = np.frombuffer(cubin, "<u2", length // 2, start)[::8] & 0xFFF
-    return int(np.flatnonzero(opcodes == _EXIT)[-1]) + 1
-
-
-def fitter(sizes: list[int], batch: int, steps: int = 1, **options: Any) -> Callable[[int], object]:
-    """Fits a ReLU classifier for a number of epochs."""
+def fitter(sizes: Sequence[int], batch: int, steps: int = 1, **options: Any) -> Callable[[int], object]:
+    """Fits a ReLU network for a number of epochs: a classifier, unless it has one output."""
     rng = np.random.default_rng(0)
-    X, labels = (
-        rng.normal(size=(steps * batch, sizes[0])).astype(np.float32),
-        rng.integers(0, 2, steps * batch),
-    )
-    options.setdefault("engine", "graph")
-    return lambda epochs: Network(sizes, device="cuda", random_state=0, **options).fit(
-        X, labels, epochs, batch
-    )
+    X, y = rng.standard_normal((steps * batch, sizes[0]), np.float32), rng.integers(0, 2, steps * batch)
+    options = {"engine": "graph", "loss": "squared_error" if sizes[-1] == 1 else "cross_entropy"} | options
+    return lambda epochs: Network(sizes, device="cuda", random_state=0, **options).fit(X, y, epochs, batch)
 
 
 def relu_kernels(precision: str) -> tuple[Source, Source]:
@@ -85,15 +58,34 @@ def relu_kernels(precision: str) -> tuple[Source, Source]:
     return value, slope
 
 
-def step_counts(sizes: list[int], batch: int, **options: Any) -> dict[str, int]:
-    """What one more step adds to an epoch."""
+def _added(smaller: Callable[[], object], larger: Callable[[], object]) -> Counter[str]:
     choose_device("cuda")  # whose first use runs a check
-    counts: list[Counter[str]] = []
-    for steps in (1, 2):
+    counts = []
+    for work in (smaller, larger):
         with importlib.import_module("cudasim").count() as counted:
-            fitter(sizes, batch, steps, **options)(1)
+            work()
         counts.append(counted)
-    return {name: counts[1][name] - counts[0][name] for name in counts[1]}
+    return Counter({name: counts[1][name] - counts[0][name] for name in counts[1]})
+
+
+def step_counts(sizes: Sequence[int], batch: int, **options: Any) -> Counter[str]:
+    """What one more step adds to an epoch."""
+    one, two = (fitter(sizes, batch, steps, **options) for steps in (1, 2))
+    return _added(lambda: one(1), lambda: two(1))
+
+
+def epoch_counts(steps: int, **options: Any) -> Counter[str]:
+    """What one more epoch adds to the fit of a small network."""
+    fit = fitter([3, 4, 2], 4, steps, **options)
+    return _added(lambda: fit(1), lambda: fit(2))
+
+
+def fused_launches(work: Callable[[], object]) -> list[tuple[Source, int]]:
+    """Each kernel of `fused` that `work` sets up, and its blocks."""
+    with mock.patch.object(engine, "launcher", wraps=arguments.launcher) as spy:
+        work()
+    launches = [call.args for call in spy.call_args_list]
+    return [(Source(one.source, templates=(one.name,)), math.prod(grid)) for one, grid in launches]
 
 
 def longest_chain(work: Callable[[], object]) -> int:
@@ -108,7 +100,7 @@ def longest_chain(work: Callable[[], object]) -> int:
     return max(depth for _, _, depth in depths)
 
 
-def chain_a_step(sizes: list[int], batch: int) -> int:
+def chain_a_step(sizes: Sequence[int], batch: int) -> int:
     return longest_chain(lambda: fitter(sizes, batch, 2)(1)) - longest_chain(
         lambda: fitter(sizes, batch, 1)(1)
     )
@@ -123,7 +115,7 @@ def products(work: Callable[[], object]) -> list[tuple[Any, Any, Any]]:
     return [call.args[1:] for call in spy.call_args_list]
 
 
-def gradient_tiles(sizes: list[int]) -> list[tuple[int, ...]]:
+def gradient_tiles(sizes: Sequence[int]) -> list[tuple[int, ...]]:
     """Down and across each layer's gradient. Its product is the one that sums over the batch of 24."""
     results = [
         out for a, _, out in products(lambda: fitter(sizes, 24, engine="eager")(1)) if a.shape[2] == 24
@@ -131,32 +123,64 @@ def gradient_tiles(sizes: list[int]) -> list[tuple[int, ...]]:
     return [tuple(-(-extent // TILE) for extent in out.shape[1:]) for out in results]
 
 
-def main() -> None:
-    print("Instructions an element, on", ", ".join(f"sm_{number}" for number in ARCHITECTURES))
+def _print_graph() -> None:
+    print("graph\n  Instructions an element, on", ", ".join(f"sm_{number}" for number in ARCHITECTURES))
     for precision, elements in (("float32", 4), ("bfloat16", 8)):
         for name, source in zip(("ReLU", "its δ"), relu_kernels(precision)):
-            counts = [instructions(source.compiled(number)[1]) / elements for number in ARCHITECTURES]
-            print(f"  {name}, {precision}:", ", ".join(f"{count:.1f}" for count in counts))
-    if not os.environ.get("CUDASIM"):
-        return
-    tabular = [54, 128, 128, 7]
-    modern = {"embedding": 6, "layer_norm": True, "residual": True, "activation": "silu", "dropout": 0.1}
-    for name, options in (
-        ("tabular", {}),
-        ("tabular, bfloat16", {"precision": "bfloat16"}),
-        ("modern", modern),
-    ):
-        step = step_counts(tabular, 256, **options)
+            counts = [source.compiled(number).instructions() / elements for number in ARCHITECTURES]
+            print(f"    {name}, {precision}:", ", ".join(f"{count:.1f}" for count in counts))
+    for name, precision in (*((name, "float32") for name in COUNTED), ("tabular", "bfloat16")):
+        step = step_counts(**_shape(name), precision=precision)
         print(
-            f"A step of {name}: {step['kernels']} kernels and {step['gemms']} products; the kernels read "
-            f"{step['kernel_bytes_read']:,} bytes and write {step['kernel_bytes_written']:,}"
+            f"  A step of {name}, {precision}: {step['kernels']} kernels and {step['gemms']} products; the "
+            f"kernels read {step['kernel_bytes_read']:,} bytes and write {step['kernel_bytes_written']:,}"
         )
-    print("Nodes of a step of tabular that wait for each other:", chain_a_step(tabular, 256))
-    tiles = gradient_tiles([1024, 1024, 1024, 1024, 10])
-    print(
-        f"Tiles of {TILE} in wide's gradient products:",
-        ", ".join(f"{down} × {across}" for down, across in tiles),
-    )
+    print("  Nodes of a step of tabular that wait for each other:", chain_a_step(**_shape("tabular")))
+    tiles = ", ".join(f"{down} × {across}" for down, across in gradient_tiles(WORKLOADS["wide"].layers))
+    print(f"  Tiles of {TILE} in wide's gradient products: {tiles}")
+
+
+def _print_spread(name: str) -> None:
+    with rules.forcing("spread"):
+        launches = fused_launches(lambda: fitter(**_shape(name), engine="fused")(1))
+        step = step_counts(**_shape(name), engine="fused")
+    print(f"  A step of {name}: {step['kernels']} kernels, of blocks", [blocks for _, blocks in launches])
+
+
+def _print_one_block(name: str) -> None:
+    with rules.forcing("block"):
+        ((source, _),) = fused_launches(lambda: fitter(**_shape(name), engine="fused")(1))
+    loop = source.compiled(90).step_loop()
+    barriers, doubles = loop.count("bar.sync"), len(re.findall(r"^.*\.f64", loop, re.M))
+    print(f"  A tile of {name}, with the update: {barriers} barriers, {doubles} instructions in float64")
+
+
+def _print_host(steps: int) -> None:
+    print(f"The host's part in an epoch of {steps} steps of two layers")
+    for way in ("eager", "graph", "spread", "block"):
+        with rules.forcing(way):  # which only `fused` heeds
+            epoch = epoch_counts(steps, engine=ENGINE_OF[way])
+        print(
+            f"  {way}: {epoch['launches']} launches, {epoch['graph_launches']} graphs, {epoch['h2d_copies']} "
+            f"uploads, {epoch['syncs']} waits, {epoch['d2h_bytes']} bytes read back, {epoch['arrays']} arrays"
+        )
+
+
+def _shape(name: str) -> dict[str, Any]:
+    workload = WORKLOADS[name]
+    return {"sizes": workload.layers, "batch": workload.batch, **(MODERN if workload.modern else {})}
+
+
+def main() -> None:
+    if not os.environ.get("CUDASIM"):
+        raise SystemExit("Only the simulator counts work: tests/cudasim/run python -m bench.gpu_work")
+    _print_graph()
+    print("fused, spread")
+    for name in COUNTED:
+        _print_spread(name)
+    print("fused, one block")
+    _print_one_block("tiny")
+    _print_host(640)
 
 
 if __name__ == "__main__":

@@ -23,12 +23,12 @@ def has_bfloat16():
 def test_relu_moves_16_bytes_a_thread_in_few_instructions_and_no_division(precision, elements, has_bfloat16):
     """With a thread for each number and a division for its place, these take over 100."""
     for source, loads in zip(work.relu_kernels(precision), (1, 2)):
-        ptx, cubin = source.compiled(90)
-        accesses = re.findall(r"\b(ld|st)\.global\.(?:v(\d)\.)?\w(\d+)", ptx)
+        compiled = source.compiled(90)
+        accesses = re.findall(r"\b(ld|st)\.global\.(?:v(\d)\.)?\w(\d+)", compiled.ptx)
         bits = [(kind, int(count or 1) * int(width)) for kind, count, width in accesses]
         assert bits == [("ld", 128)] * loads + [("st", 128)]
-        assert not re.search(r"\b(div|rem)\.", ptx)
-        assert 2 < work.instructions(cubin) / elements <= 16
+        assert not re.search(r"\b(div|rem)\.", compiled.ptx)
+        assert 2 < compiled.instructions() / elements <= 16
 
 
 def test_every_kind_of_kernel_compiles_for_old_and_new_cards_and_stays_in_registers():
@@ -42,10 +42,10 @@ def test_every_kind_of_kernel_compiles_for_old_and_new_cards_and_stays_in_regist
     assert len(sources) > 12
     for source in sources:
         for architecture in (75, 120):
-            ptx, cubin = source.compiled(architecture)
-            assert work.instructions(cubin) > 10
-            assert ".local" not in ptx
-            assert not re.search(r"\b(atom|red)\.", ptx)
+            compiled = source.compiled(architecture)
+            assert compiled.instructions() > 10
+            assert compiled.local_bytes() == 0
+            assert not compiled.has_atomics()
 
 
 def test_the_row_of_ones_takes_no_tile_of_a_wide_gradient():
