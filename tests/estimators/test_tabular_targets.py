@@ -117,5 +117,5 @@ def test_a_class_for_every_row_gets_a_warning():
     "y", [np.array(["2020", "2021", "NaT"], "M8[D]"), ["a", "b", np.nan], ["a", "b", None]], ids=str
 )
 def test_a_blank_is_no_class(y):
-    with pytest.raises(ValueError, match="row 2|missing"):
+    with pytest.raises(ValueError, match=r"row 2|missing"):
         TabularClassifier(1).fit([[0.0], [1.0], [2.0]], y)

@@ -184,7 +184,7 @@ def test_a_classifiers_monitor_gets_probabilities_or_labels(monitor):
 
 
 def test_an_unknown_or_unfit_monitor_is_refused():
-    with pytest.raises(ValueError, match="monitor='rocauc' is unknown.*roc_auc"):
+    with pytest.raises(ValueError, match=r"monitor='rocauc' is unknown.*roc_auc"):
         TabularClassifier(monitor="rocauc").fit(X, Y > 0)
     with pytest.raises(ValueError, match="monitor='roc_auc' cannot score"):
         TabularRegressor(monitor="roc_auc").fit(X, Y)
