@@ -1,4 +1,4 @@
-"""Each layer and option against PyTorch's autograd over a whole short run, and the programs that they give."""
+"""Each layer and option against PyTorch's autograd over a whole short run, and the programs they give."""
 
 import numpy as np
 import pytest
