@@ -26,6 +26,11 @@ class SGD:
 
     v ← μ v − r g, then Θ ← Θ + v, or with `nesterov` Θ ← Θ + μ v − r g.
     `weight_decay` λ first multiplies the weights, but not the biases, by 1 − r λ.
+
+    learning_rate : float, r
+    momentum : float from 0 to 1, μ
+    nesterov : bool
+    weight_decay : float, λ
     """
 
     learning_rate: float
@@ -71,6 +76,12 @@ class Adam:
     Θ ← Θ − r · √(1 − β₂ᵗ) / (1 − β₁ᵗ) · m / (√v + ε).
     ε is added to the uncorrected root as in scikit-learn; PyTorch corrects the root first.
     `weight_decay` λ first multiplies the weights, but not the biases, by 1 − r λ.
+
+    learning_rate : float, r
+    beta_1, beta_2 : float, at least 0 and below 1
+        The decay of the means m and v.
+    epsilon : float, ε
+    weight_decay : float, λ
     """
 
     learning_rate: float = 1e-3

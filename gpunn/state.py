@@ -20,11 +20,16 @@ FORMAT_VERSION = 2  # the newest that can be read; a model is written in the old
 
 @dataclass
 class History:
-    """One entry an epoch. The validation lists are empty where there was no validation data."""
+    """Lists with one entry an epoch.
+
+    loss : on the training rows
+    validation_loss, validation_score : empty where there was no validation data. The score is accuracy or R².
+    seconds : the time that the epoch took
+    """
 
     loss: list[float] = field(default_factory=list)
     validation_loss: list[float] = field(default_factory=list)
-    validation_score: list[float] = field(default_factory=list)  # accuracy, or R²
+    validation_score: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
 
 

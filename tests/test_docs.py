@@ -1,5 +1,6 @@
 import doctest
 import importlib.util
+import inspect
 import re
 import shlex
 
@@ -41,6 +42,15 @@ def test_the_docstrings_examples_run():
     result = doctest.testmod(gpunn.network)
     assert result.attempted
     assert not result.failed
+
+
+CLASSES = [one for name in gpunn.__all__ if inspect.isclass(one := getattr(gpunn, name))]
+
+
+@pytest.mark.parametrize("cls", [one for one in CLASSES if not issubclass(one, Exception)])
+def test_the_docstring_of_a_public_class_lists_every_parameter(cls):
+    listed = re.findall(r"\w+", " ".join(re.findall(r"^ *([\w, ]+) : ", cls.__doc__, re.M)))
+    assert [name for name in inspect.signature(cls).parameters if name not in listed] == []
 
 
 def prose(page):

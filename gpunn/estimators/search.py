@@ -44,8 +44,7 @@ class MLPSearchCV(GridSearchCV):
     estimator : one of our MLPs, or a Pipeline that ends in one
     param_grid : dict, or a list of them
         Each parameter's values. With `n_iter` they may be distributions. At most 100,000 candidates.
-    scoring, refit, cv, verbose, pre_dispatch, error_score, return_train_score
-        As in `GridSearchCV`.
+    scoring, refit, cv, verbose, pre_dispatch, error_score, return_train_score : as in `GridSearchCV`
     n_jobs : int or None
         Spreads the stacks through joblib. Leave it unset on one machine.
     n_iter : int or None

@@ -47,7 +47,7 @@ def together_and_alone(cls, y, **more):
     for name in ("coefs_", "intercepts_", "validation_scores_", "validation_loss_curve_"):
         assert_close(getattr(together, name), getattr(alone, name), 1e-9)
     assert_close(together.coefs_, comm.bcast(together.coefs_), 0)
-    assert together.engine_ == ("eager" if device == "cpu" else "graph")
+    assert together.engine_ == more.get("engine", "eager" if device == "cpu" else "graph")
     return together
 
 
@@ -56,6 +56,9 @@ model = together_and_alone(
 )
 assert model.classes_.tolist() == ["a", "bb", "ccc"]
 together_and_alone(gpunn.MLPRegressor, X[:, 1] * X[:, 0], solver="sgd")
+if device == "cpu":
+    together_and_alone(gpunn.MLPClassifier, names, engine="compiled", max_grad_norm=0.3)
+    together_and_alone(gpunn.MLPRegressor, X[:, 1], engine="compiled", embedding=2, layer_norm=True)
 
 # With equal shards the loss and the dropout masks are one process's too.
 rows = np.arange(BATCH * comm.size * 2).reshape(2, comm.size, BATCH)
@@ -107,7 +110,7 @@ for data, more, message in [
     ((X[mine][: 0 if last else None], names[mine][: 0 if last else None]), {}, "0 sample"),
     ((X[mine], names[mine]), {"alpha": float(last)}, "settings must be the same"),
     ((X[mine], names[mine]), {"standardize": last}, "settings must be the same"),
-    ((X[mine], names[mine]), {"engine": "compiled"}, "cannot run this model"),
+    ((X[mine], names[mine]), {"engine": "graph" if device == "cpu" else "compiled"}, "cannot run this model"),
 ]:
     with pytest.raises(ValueError, match=message):
         classifier(**more).fit(*data, comm=comm)
