@@ -154,7 +154,7 @@ def _options(arguments: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.seeds < 1:
         parser.error(f"--seeds is {options.seeds}. Use at least 1")
-    sets = {"suite": SUITE, "long": LONG}
+    sets = {"suite": list(SUITE), "long": list(LONG)}
     names = [name for given in options.tables for name in sets.get(given, [given])]
     try:
         options.splits = {name: READERS[name](options.folder) for name in names}

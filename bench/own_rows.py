@@ -38,8 +38,8 @@ def trial(job: Job) -> Trial:
                 model.fit(X[own], y[own])
 
     def new_models() -> list[Any]:
-        chosen = settings(workload, job.epochs(EPOCHS)) | {"device": job.device}
-        return [gpunn.MLPRegressor(**chosen | {"random_state": seed}) for seed in range(workload.models)]
+        chosen: dict[str, Any] = settings(workload, job.epochs(EPOCHS)) | {"device": job.device}
+        return [gpunn.MLPRegressor(**chosen).set_params(random_state=seed) for seed in range(workload.models)]
 
     yield None
     fit(new_models())

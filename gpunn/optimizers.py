@@ -139,7 +139,8 @@ def _update_op(
 ) -> Update:
     optimizer = OPTIMIZERS[name]
     count = optimizer._moments + averages
-    columns = (Plan.STEP_SIZE, Plan.RATE, Plan.AVERAGE_WEIGHT, Setting.WEIGHT_DECAY, *optimizer._columns)
+    columns: tuple[Plan | Setting, ...] = Plan.STEP_SIZE, Plan.RATE, Plan.AVERAGE_WEIGHT, Setting.WEIGHT_DECAY
+    columns += optimizer._columns
 
     def update(theta: Any, weight: Any, g: Any, factor: Any, *others: Any) -> list[Any]:
         moments = list(others[:count])

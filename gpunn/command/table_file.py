@@ -105,7 +105,8 @@ class TableFile:
             raise ValueError(f"{self.path} has a header, but no rows.")
 
     def _data_rows(self, rows: Rows, skipped: Counter[str]) -> Rows:
-        kept, width = [], len(self.names)
+        kept: Rows = []
+        width = len(self.names)
         for row in rows:
             if not "".join(filter(None, row)).strip():
                 skipped["empty row"] += 1

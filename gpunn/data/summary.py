@@ -62,7 +62,8 @@ class Moments:
         """
         deviation = np.sqrt(self.variance)
         is_noise = deviation <= _ROUNDING_STEPS * self.resolution * np.abs(self.mean)
-        return np.stack([self.mean, 1 / np.where(is_noise, np.maximum(deviation, 1), deviation)])
+        scale: Array = np.where(is_noise, np.maximum(deviation, 1), deviation)
+        return np.stack([self.mean, 1 / scale])
 
 
 def column_moments(values: Any, weights: Array = None, index: Array = None) -> Moments:

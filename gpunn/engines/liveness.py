@@ -63,7 +63,8 @@ def assign_buffers(program: Program, style: Style) -> Program:
                 free = [number for number in free if number in candidates]
         written = {numbers[value.buffer] for value in writes(op)}
         free = [*dict.fromkeys(numbers[v.buffer] for v in dying if numbers[v.buffer] not in written), *free]
-    return replace(_renumbered(program, numbers), buffers=tuple(buffers))
+    renumbered: Program = _renumbered(program, numbers)
+    return replace(renumbered, buffers=tuple(buffers))
 
 
 def _is_whole(value: Value, op: Op, program: Program) -> bool:

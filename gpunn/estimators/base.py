@@ -188,7 +188,7 @@ class BaseMLP(MLPEstimator):
                 "scaled. Copy that too: model.scaling_ = source.scaling_."
             )
         self.n_features_in_ = sizes[0]
-        vars(self).pop("_assigned_scaling", None)
+        self.__dict__.pop("_assigned_scaling", None)
         return state
 
     @property
@@ -327,5 +327,5 @@ class BaseMLP(MLPEstimator):
                 self._remember_parameters()
         elif "_coefs" in state or "_intercepts" in state:  # version 1, with only one of the two assigned
             self._coefficients = Coefficients(
-                vars(self).pop("_coefs", None), vars(self).pop("_intercepts", None)
+                self.__dict__.pop("_coefs", None), self.__dict__.pop("_intercepts", None)
             )

@@ -28,7 +28,7 @@ _KEPT_ATTRIBUTES = ("n_features_in_", "feature_names_in_", "classes_", "_sparse_
 
 
 # Format version 1 lacks these parameters, so they are stored only where they differ from this.
-_ADDED_DEFAULTS = {
+_ADDED_DEFAULTS: dict[str, Any] = {
     "output_activation": None,
     "embedding": 0,
     "embedding_scale": 0.3,
@@ -82,9 +82,11 @@ def _own_class(cls: type) -> type:
     return next(base for base in cls.__mro__ if "_kind" in vars(base))
 
 
-@cache
-def _parameter_names(cls: type) -> list[str]:
+def _read_parameter_names(cls: type) -> list[str]:
     return [name for name in inspect.signature(_own_class(cls)).parameters if name != "estimator"]
+
+
+_parameter_names: Callable[[type], list[str]] = cache(_read_parameter_names)
 
 
 class Estimator(BaseEstimator):

@@ -88,7 +88,8 @@ def _known_labels(truth: Array, guess: Array, weights: Any) -> tuple[Array, Arra
     truth = truth.reshape(guess.shape)
     gaps = labels.missing(truth)
     kept = ~gaps.reshape(len(gaps), -1).all(axis=1)
-    truth = np.where(gaps, guess, truth).astype(np.int64) if guess.ndim == 2 else truth
+    if guess.ndim == 2:
+        truth = np.asarray(np.where(gaps, guess, truth), np.int64)
     truth = truth[kept]
     if truth.dtype.kind == "O" and guess.dtype.kind in "biuf":  # None or NA had made objects of numbers
         truth = np.array(truth.tolist())

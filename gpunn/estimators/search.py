@@ -101,9 +101,8 @@ class MLPSearchCV(GridSearchCV):
         if search_metadata.routing_is_on():
             process_routing(self, "fit", **params)  # refuses what nothing has requested
         keywords = [search_metadata.for_candidate(model, earlier_steps(model), params) for model in models]
-        data = ScoredData(
-            *indexable(sliceable(X), sliceable(y)), search_metadata.for_scorers(scoring, params)
-        )
+        rows, targets = indexable(sliceable(X), sliceable(y))
+        data = ScoredData(rows, targets, search_metadata.for_scorers(scoring, params))
         check_consistent_length(data.X, keywords[0].weights)
         splits = self._splits(data, params)
         if self.verbose:

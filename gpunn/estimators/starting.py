@@ -127,7 +127,7 @@ def begin_fit(model: BaseMLP, problem: Problem, is_partial: bool = False) -> Mod
     fit = ModelFit(
         state, settings.placement, rows, validation, model, earlier and earlier.parameters, is_partial
     )
-    has_new_head = vars(model).pop("_has_new_head", False)
+    has_new_head = model.__dict__.pop("_has_new_head", False)
     if earlier is None:
         _scale(model, fit, problem, settings)
     elif has_new_head and earlier.input_scaling is not None:
@@ -193,7 +193,7 @@ def _split(model: BaseMLP, rows: Rows, generator: Any) -> tuple[Array, Array]:
 
 def _scale(model: BaseMLP, fit: ModelFit, problem: Problem, settings: Settings) -> None:
     """From the rows that are trained on, and no others."""
-    rows, state, assigned = fit.rows, fit.state, vars(model).pop("_assigned_scaling", None)
+    rows, state, assigned = fit.rows, fit.state, model.__dict__.pop("_assigned_scaling", None)
     if assigned is not None:
         scaled = with_scaling(state, assigned, is_classifier(model))
         state.input_scaling, state.target_scaling = scaled.input_scaling, scaled.target_scaling

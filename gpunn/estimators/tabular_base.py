@@ -227,7 +227,7 @@ class BaseTabular(Estimator):
         return estimator
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__() | {"_format_version": 2}
+        state: dict[str, Any] = super().__getstate__() | {"_format_version": 2}
         return state | {"_model": state["_model"].encode()} if "_model" in state else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -124,7 +124,7 @@ class Predictor:
     ) -> Array:
         """`finish` turns each chunk's logits (M, K, B), or hidden layer, into rows of the result."""
         device, count = self.device_for(device_name, X), X.shape[0]
-        step = steps.HiddenValues(layer) if layer else steps.prediction
+        step: Any = steps.HiddenValues(layer) if layer else steps.prediction
         result: Array = None
         not_finite: list[int] = []
 

@@ -63,7 +63,8 @@ def stack_outputs(g: Graph, states: Sequence[State], x: str) -> str:
     """What they predict, likewise: probabilities, or targets in their own units."""
     architecture = states[0].architecture
     operator = _OUTPUT_OPERATORS[architecture.objective.output.name]
-    y = g(operator, stack_logits(g, states, x), **({"axis": 2} if operator == "Softmax" else {}))
+    u = stack_logits(g, states, x)
+    y = g(operator, u, axis=2) if operator == "Softmax" else g(operator, u)
     if states[0].target_scaling is not None:
         scaling = np.stack([state.target_scaling for state in states]).astype(g.dtype)
         y = g("Add", g("Div", y, scaling[:, 1:]), scaling[:, :1])

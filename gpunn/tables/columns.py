@@ -134,7 +134,7 @@ def _add(columns: Columns, position: int, cells: Cells, found: Guess, declared_l
 def is_constant(x: Array) -> bool:
     """Also where values differ by rounding alone, as 0.3 and 0.1 + 0.2 do."""
     low, high = float(x.min()), float(x.max())
-    return low == high or (high - low <= _ROUNDING * abs(high) and high - low < 0.5)
+    return low == high or bool(high - low <= _ROUNDING * abs(high) and high - low < 0.5)
 
 
 def _add_labels(columns: Columns, position: int, cells: Coded, declared_labels: bool) -> None:

@@ -48,7 +48,7 @@ class Encoder:
         self.sources = np.array([one.position for one in self.inputs], np.intp)
         self._in_order: list[Column] = [*layout.numbers, *layout.labels, *layout.texts]
         self._positions = [column.position for column in self._in_order]
-        self._readers = [column.reader for column in (*layout.numbers, *layout.labels)]
+        self._readers = [column.reader for column in layout.numbers + layout.labels]
 
     def name(self, position: int) -> Any:
         return position if self.names is None else self.names[position]

@@ -132,7 +132,7 @@ def decode_column(encoded: dict[str, Any]) -> Column:
     fields = dict(encoded)
     kind = fields.pop("kind")
     if kind == "text":
-        return TextColumn(**fields | {"terms": Terms(**fields["terms"])})
+        return TextColumn(terms=Terms(**fields.pop("terms")), **fields)
     if kind == "category":
         return LabelColumn(reader=LabelReader(fields["labels"]), **fields)
     reader, usual = NumberReader(**fields["spelling"]), Usual(**fields["usual"])

@@ -116,7 +116,8 @@ def _taught_rows(targets: Targets, generator: np.random.Generator) -> Array:
 def _fit_numbers(
     position: int, column: Numbers, sampled: Array, targets: Targets, taught: Array, bins: int
 ) -> NumberColumn:
-    reader, parts = column.reader, {}
+    reader = column.reader
+    parts: dict[str, Quantity] = {}
     for name in ("value",) if reader.kind == "number" else _DATE_PARTS:
         x = PARTS[name](column.values)
         sample, is_first = _sorted_sample(x, sampled), not parts
@@ -211,7 +212,7 @@ def _fit_text(
 def _inputs(layout: Layout, columns: Columns, cross_fitted: dict[int, Array], rows: Array) -> Array:
     """Of these training rows, with the inputs that come from targets as the other folds give them."""
     inputs = np.empty((len(rows), len(layout.inputs)), np.float32)
-    learned = [column.position for column in (*layout.labels, *layout.texts, *layout.numbers)]
+    learned = [column.position for column in layout.labels + layout.texts + layout.numbers]
     for start in range(0, len(rows), _FILLED_ROWS):
         some, out = rows[start : start + _FILLED_ROWS], inputs[start : start + _FILLED_ROWS]
         numbers = np.array([columns.used[column.position].values[some] for column in layout.numbers])

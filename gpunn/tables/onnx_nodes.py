@@ -25,7 +25,7 @@ def encoder_nodes(g: Graph, encoder: Encoder) -> tuple[str, list[tuple[str, np.d
             f"to_onnx cannot express the free text in {texts}. Fit without those columns, or use save."
         )
     names = _input_names(encoder)
-    blocks = {}
+    blocks: dict[str, str] = {}
     if layout.numbers:
         blocks |= _quantity_blocks(
             g, layout, _stack(g, [names[column.position] for column in layout.numbers])

@@ -94,7 +94,7 @@ class TableEncoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         seed = int(generator.randint(2**31 - 1))
         self._encoder, outputs = fit_encoder(read_columns(table), targets, int(self.bins), seed)
         self.n_features_in_ = table.width
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if table.names and all(isinstance(name, str) for name in table.names):
             self.feature_names_in_ = np.array(table.names, object)
         return outputs

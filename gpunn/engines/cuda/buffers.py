@@ -128,7 +128,7 @@ class Buffers:
     def _adders(self, op: Op, total: Total) -> int:
         match op:
             case Map() if TotalSum(total) in op.outputs:
-                return op.units * self.columns // self.pack
+                return int(op.units * self.columns // self.pack)
             case SoftmaxLoss() if total is Total.LOSS or (total is Total.SCORE and op.scores):
                 return self.columns
             case Update(penalised=True) if total is Total.SQUARES:

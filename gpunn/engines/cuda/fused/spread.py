@@ -47,7 +47,7 @@ class _Job(NamedTuple):
 
 
 class _Slicing(NamedTuple):
-    count: int
+    slices: int
     inputs: int  # in each
 
     @classmethod
@@ -79,7 +79,7 @@ class Spread:
             self._columns[buffer] = end
             end += math.ceil(stages.units[buffer] / ONES) * ONES
         self._parts_column = end
-        parts = self._slicing.count * self._spec.layout.shapes[0][1] if self._slicing else 0
+        parts = self._slicing.slices * self._spec.layout.shapes[0][1] if self._slicing else 0
         self.width = end + math.ceil(parts / ONES) * ONES
 
     @cached_property
@@ -111,7 +111,7 @@ class Spread:
         assert self._slicing
         layout, inputs = self._spec.layout, self._stages.inputs
         constants = {
-            "COUNT": self._slicing.count,
+            "COUNT": self._slicing.slices,
             "SLICE": self._slicing.inputs,
             "INPUTS": inputs.units,
             "UNITS": layout.parameters[0].units,
@@ -165,7 +165,7 @@ class Spread:
         if not self._slicing:
             return [rows]
         return [
-            Launch(self.slices_kernel, (math.ceil(batch / _SLICE_TILE), models, self._slicing.count)),
+            Launch(self.slices_kernel, (math.ceil(batch / _SLICE_TILE), models, self._slicing.slices)),
             rows,
         ]
 

@@ -24,8 +24,9 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "boundscheck": False, "_nrt"
 
 def jit(function: Function) -> Function:
     """A helper of ops. It is always inlined, so that an op's machine code needs no other."""
-    wrapperless = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(forceinline=True, **wrapperless, **_OPTIONS)(function)  # type: ignore[no-any-return]
+    wrapperless: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    inlined: Any = numba.njit(forceinline=True, **wrapperless, **_OPTIONS)
+    return inlined(function)  # type: ignore[no-any-return]
 
 
 def as_cfunc(op: Callable[[int, int], None]) -> Any:

@@ -22,7 +22,7 @@ _SPINS = 20_000  # before a waiting thread offers its core to another
 
 
 @jit
-def _take_turn(job: Any, turn: int, model: int, worker: int) -> None:
+def _take_turn(job: Any, turn: int, model: Any, worker: int) -> None:
     batch = turn // job.phases * job.models + model
     plan = pointer(job.plan + batch * job.plan_pitch, np.float64)
     if not plan[job.skip_column]:
