@@ -94,6 +94,7 @@ def _gpunn(effort: str, split: Split, seed: int, device: str) -> Fitted:
 
 
 PEERS = {"catboost": _catboost, "lightgbm": _lightgbm, "scikit-learn": _scikit_learn}
+NAMES = {"catboost": "CatBoost", "lightgbm": "LightGBM", "scikit-learn": "scikit-learn"}
 CONTENDERS = PEERS | {effort: partial(_gpunn, effort) for effort in ("fast", "balanced", "best")}
 
 
@@ -141,15 +142,30 @@ def ratios(results: list[dict[str, Result]]) -> list[str]:
     return lines
 
 
+def _draw(results: list[dict[str, Result]], hardware: str, path: Path) -> None:
+    from bench.chart import draw_error_against_time
+
+    first = next(iter(results[0]))
+
+    def ratio(contender: str, key: str) -> float:
+        return float(gmean([table[contender][key] / table[first][key] for table in results]))
+
+    points = {
+        NAMES.get(one, f"gpunn, {one}"): (ratio(one, "seconds"), ratio(one, "error")) for one in results[0]
+    }
+    draw_error_against_time(points, f"{len(results)} real tables, on {hardware}", path)
+
+
 def _options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.accuracy", description=__doc__)
     add = parser.add_argument
-    add("folder", type=Path, help="that holds the files which docs/tables.md lists")
+    add("folder", type=Path, help="that holds the files which docs/accuracy.md lists")
     add("--tables", nargs="+", choices=[*READERS, "suite", "long"], default=["suite"])
     add("--contenders", nargs="+", choices=CONTENDERS, default=["catboost", "lightgbm", "fast", "balanced"])
     add("--show", choices=["error", "score"], default="error", help="the score is accuracy or R²")
     add("--seeds", type=int, default=1, help="to average over; the split stays the same")
     add("--peers", type=Path, help="a JSON file that keeps the peers' results, so that each is run once")
+    add("--chart", type=Path, help="a PNG file to draw error against time in")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="gpunn's; the peers stay on the CPU")
     options = parser.parse_args(arguments)
     if options.seeds < 1:
@@ -184,6 +200,10 @@ def main(arguments: list[str] | None = None) -> None:
         print(_row(name, *(_cell(result, options.show) for result in results[-1].values())), flush=True)
     if len(options.contenders) > 1:
         print("", *ratios(results), sep="\n")
+    if options.chart:
+        _draw(
+            results, "one CPU thread" if options.device == "cpu" else "a GPU (gpunn) or a CPU", options.chart
+        )
 
 
 if __name__ == "__main__":

@@ -82,9 +82,12 @@ def publish(cells: list[Cell], host: dict[str, Any], options: argparse.Namespace
     }
     stem.with_suffix(".md").write_text(text + "\n", encoding="utf-8")
     stem.with_suffix(".json").write_text(json.dumps(results, indent=1) + "\n")
-    from bench.chart import draw
+    from bench.chart import draw, draw_speed_ups
 
-    draw(cells, host["gpu"] or f"{host['cpu']}, {host['cores']} cores", stem.with_suffix(".png"))
+    hardware = host["gpu"] or f"{host['cpu']}, {host['cores']} cores"
+    draw(cells, hardware, stem.with_suffix(".png"))
+    if any(cell.row == "train" and cell.values for cell in cells):
+        draw_speed_ups(cells, f"Training speed on {hardware}", options.out / "speed.png")
 
 
 def main(argv: list[str] | None = None) -> int:

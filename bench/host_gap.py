@@ -8,9 +8,6 @@ an epoch's totals are back to the next one's first launch. The rest of the host'
 import argparse
 import importlib
 import json
-import os
-import subprocess
-import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -82,13 +79,6 @@ def measure(case: str) -> dict[str, float]:
     return {"gap": 1e3 * median(gaps), "whole": 1e3 * median(np.diff(engine.launches))}
 
 
-def in_checkout(checkout: Path, case: str) -> dict[str, float]:
-    command = [sys.executable, "-P", __file__, "--measure", case]
-    environment = os.environ | {"PYTHONPATH": str(checkout.resolve())}
-    printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return dict(json.loads(printed))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--baseline", type=Path, metavar="FOLDER", help="another checkout of gpunn")
@@ -98,6 +88,7 @@ def main() -> None:
     if options.measure:
         print(json.dumps(measure(options.measure)))
         return
+    from bench.machine import in_checkout
     from bench.report import markdown
 
     checkouts = {"gpunn": Path(__file__).parent.parent}
@@ -105,7 +96,8 @@ def main() -> None:
     lines = [["workload", "code", "gap, ms", "all the host's work, ms", "gap against gpunn's"]]
     for case in CASES:
         rounds = [
-            {name: in_checkout(path, case) for name, path in checkouts.items()} for _ in range(options.rounds)
+            {name: in_checkout(path, __file__, "--measure", case) for name, path in checkouts.items()}
+            for _ in range(options.rounds)
         ]
         for name in checkouts:
             gap, whole = (median(one[name][key] for one in rounds) for key in ("gap", "whole"))
