@@ -349,12 +349,14 @@ def test_cublas_is_captured_only_through_a_handle_of_ones_own():
 
 
 def test_peak_bytes_is_the_most_that_arrays_held_inside_the_block():
-    cp.empty(2**24, "b")
+    with cudasim.count() as earlier:
+        cp.empty(2**24, "b")
     with cudasim.count() as idle:
         pass
     with cudasim.count() as busy:
         cp.empty(1000, "b"), cp.empty(10, "b")
-    assert idle["peak_bytes"] < 2**24 and busy["peak_bytes"] - idle["peak_bytes"] == 1010
+    assert idle["peak_bytes"] <= earlier["peak_bytes"] - 2**24
+    assert busy["peak_bytes"] - idle["peak_bytes"] == 1010
 
 
 def test_a_forked_child_cannot_use_the_device():

@@ -261,4 +261,5 @@ def test_many_members_take_as_many_launches_as_one():
         assert model.engine_ in ("fused", "graph")
         return sum(counts[-1][name] - counts[0][name] for name in ("kernels", "gemms"))
 
-    assert 0 < work(8) == work(1)
+    # Keeping an epoch's best weights takes no launch if no member gained, and three if only some did.
+    assert work(1) > 50 and abs(work(8) - work(1)) <= 2 * 3

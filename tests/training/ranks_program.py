@@ -35,10 +35,10 @@ for rank, length in enumerate(LENGTHS):
 places = places.reshape(comm.size, -1, BATCH).swapaxes(0, 1).ravel()
 
 
-def together_and_alone(cls, y, **more):
+def together_and_alone(cls, y, engine, **more):
     more |= options
     held_out = {"X_val": X[mine][:5], "y_val": y[mine][:5]}
-    together = cls(batch_size=BATCH, random_state=comm.rank, device=device, **more).fit(
+    together = cls(batch_size=BATCH, random_state=comm.rank, device=device, engine=engine, **more).fit(
         X[mine], y[mine], comm=comm, **held_out
     )
     held_out = {name: np.concatenate(comm.allgather(part)) for name, part in held_out.items()}
@@ -47,18 +47,17 @@ def together_and_alone(cls, y, **more):
     for name in ("coefs_", "intercepts_", "validation_scores_", "validation_loss_curve_"):
         assert_close(getattr(together, name), getattr(alone, name), 1e-9)
     assert_close(together.coefs_, comm.bcast(together.coefs_), 0)
-    assert together.engine_ == more.get("engine", "eager" if device == "cpu" else "graph")
+    assert together.engine_ == engine
     return together
 
 
-model = together_and_alone(
-    gpunn.MLPClassifier, names, class_weight="balanced", early_stopping=True, max_grad_norm=0.3
-)
-assert model.classes_.tolist() == ["a", "bb", "ccc"]
-together_and_alone(gpunn.MLPRegressor, X[:, 1] * X[:, 0], solver="sgd")
-if device == "cpu":
-    together_and_alone(gpunn.MLPClassifier, names, engine="compiled", max_grad_norm=0.3)
-    together_and_alone(gpunn.MLPRegressor, X[:, 1], engine="compiled", embedding=2, layer_norm=True)
+for engine in ("eager", "compiled") if device == "cpu" else ("graph", "fused"):
+    model = together_and_alone(
+        gpunn.MLPClassifier, names, engine, class_weight="balanced", early_stopping=True, max_grad_norm=0.3
+    )
+    assert model.classes_.tolist() == ["a", "bb", "ccc"]
+    together_and_alone(gpunn.MLPRegressor, X[:, 1] * X[:, 0], engine, solver="sgd")
+    together_and_alone(gpunn.MLPRegressor, X[:, 1], engine, embedding=2, layer_norm=True)
 
 # With equal shards the loss and the dropout masks are one process's too.
 rows = np.arange(BATCH * comm.size * 2).reshape(2, comm.size, BATCH)
