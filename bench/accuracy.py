@@ -118,6 +118,13 @@ def _mean_over_seeds(contender: str, split: Split, seeds: int, device: str) -> R
     return {key: float(np.mean([run[key] for run in runs])) for key in runs[0]}
 
 
+def _warm_up(contender: str, splits: list[Split], device: str) -> None:
+    """One untimed fit for each loss, so that compiling, which a machine does once, is in no table's time."""
+    by_loss = {(split.task, len(np.unique(split.y)) == 2): split for split in splits}
+    for split in by_loss.values():
+        CONTENDERS[contender](split, 0, device)
+
+
 def _row(*cells: object) -> str:
     return f"| {' | '.join(map(str, cells))} |"
 
@@ -186,6 +193,9 @@ def main(arguments: list[str] | None = None) -> None:
 
         machine.refuse_simulated(machine.describe(options.device))
     kept = json.loads(options.peers.read_text("utf-8")) if options.peers and options.peers.exists() else {}
+    for contender in options.contenders:
+        if contender not in PEERS:
+            _warm_up(contender, list(options.splits.values()), options.device)
     print(_row("Table", *options.contenders), _row(*["---"] * (1 + len(options.contenders))), sep="\n")
     results: list[dict[str, Result]] = []
     for name, split in options.splits.items():

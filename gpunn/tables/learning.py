@@ -64,7 +64,7 @@ class Learner:
     ) -> None:
         """Does all that comes before training. `given` are the user's own validation rows."""
         self._outcome, self._options, self._data = outcome, options, data
-        self._designs = recipe.designs(options.effort, options.members, len(data.rows), options.generator)
+        self._designs = recipe.designs(options.effort, options.members, len(data.rows))
         self._encode(groups, 0 if given else min(_MOST_FOLDS, options.members // len(self._designs)))
         self._hold_out(given)
         self._bias = outcome.best_logits(data.targets, data.weights)
