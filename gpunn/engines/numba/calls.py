@@ -10,12 +10,11 @@ import numpy as np
 
 from gpunn.engines.numba import compiler, records
 from gpunn.engines.numba.machine import VECTOR_BYTES
-from gpunn.engines.numba.records import BLOCK_WIDTH, PACKED_ROWS, TILE, TILE_ROWS
+from gpunn.engines.numba.records import BLOCK_WIDTH, CACHE_LINE, PACKED_ROWS, TILE, TILE_ROWS
 from gpunn.engines.numba.sources import hand_written
 from gpunn.engines.numpy.calls import aligned_zeros
 from gpunn.layers.parameters import Array
 
-_CACHE_LINE = 64
 # The cycles that a line of a tile takes, by the registers across it. Only AVX-512 has enough for four.
 _TILE_CYCLES = {4: 12, 2: 6, 1: 4} if VECTOR_BYTES == 64 else {2: 6, 1: 4}
 _WIDEST_TILE = max(_TILE_CYCLES) * VECTOR_BYTES
@@ -73,7 +72,7 @@ class Memory:
         """With room for whole tiles, and with `has_ones` a row of ones before the first."""
         size = self.dtype.itemsize
         # An odd number of cache lines, so that the rows spread over the cache's sets.
-        pitch = round_up(round_up(columns, TILE) * size, _CACHE_LINE) | _CACHE_LINE
+        pitch = round_up(round_up(columns, TILE) * size, CACHE_LINE) | CACHE_LINE
         array = aligned_zeros(((pitch * (1 + round_up(rows, TILE)) + _WIDEST_TILE) // size,), self.dtype)
         if has_ones:
             array[: pitch // size] = 1

@@ -20,6 +20,7 @@ from gpunn.engines.program import AllReduce, OuterProduct, Program, Update
 
 _BLOCK_BYTES = 1 << 16  # of a gradient that is made and used while it is in the cache
 _RESTREAMED_BYTES = 1 << 18  # a δᵀ that is larger costs more to read again for each block than that saves
+_RECLAIMED_BYTES = 1 << 18  # more would leave the cache again before they are updated
 
 
 class _Piece(NamedTuple):
@@ -145,9 +146,16 @@ class Phases:
             for number, arguments in enumerate(runs)
         ]
 
+    def _reclaims(self, piece: _Piece) -> list[Call]:
+        """Every thread has just read the parameters that this one is about to write."""
+        start, stop = (address(self._stack.parameters) + at * self._size for at in (piece.start, piece.stop))
+        if self._parts == 1 or stop - start > _RECLAIMED_BYTES:
+            return []
+        return [Call.of(sources.hand_written("walk", "reclaim"), records.RECLAIM, start=start, stop=stop)]
+
     def _updates(self, piece: _Piece) -> list[Call]:
         stack = self._stack
-        return [
+        return self._reclaims(piece) + [
             Call.of(
                 sources.of_update(self._update, self._memory.dtype),
                 records.UPDATE,

@@ -40,11 +40,13 @@ PRODUCT = _record(
 )
 SOFTMAX = _record("classes u targets delta weights width pitch loss_column score_column")
 ADD = _record("out source count")
+RECLAIM = _record("start stop")
 MEASURE = _record("theta gradient count decays penalty settings_pitch is_first")
 UPDATE = _record(
     "theta gradient moments moments_pitch count decays rate settings settings_pitch totals parts"
 )
 
+CACHE_LINE = 64
 TILE = 8  # the side of the squares in which matrices are transposed
 TILE_ROWS = 6  # of the part of a product that is summed in registers
 PACKED_ROWS = 48  # of `a`, that a product copies at a time

@@ -99,6 +99,17 @@ def prefetch(context: Any, address: Any) -> Any:
 
 
 @instruction
+def rewrite_byte(context: Any, address: Any) -> Any:
+    """Store the byte that is there already. The compiler may not leave this out."""
+
+    def emit(c: Any, b: Any, s: Any, a: Any) -> None:
+        place = b.inttoptr(a[0], _BYTES)
+        b.store_atomic(b.load_atomic(place, "monotonic", 1), place, "monotonic", 1)
+
+    return types.void(types.int64), emit
+
+
+@instruction
 def atomic_read(context: Any, address: Any) -> Any:
     def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
         return b.load_atomic(b.inttoptr(a[0], _I64.as_pointer()), "acquire", 8)

@@ -14,9 +14,10 @@ from gpunn.engines.numba.native.instructions import (
     jit,
     pointer,
     record,
+    rewrite_byte,
     swap_denormal_mode,
 )
-from gpunn.engines.numba.records import LINE, STEP, WALK
+from gpunn.engines.numba.records import CACHE_LINE, LINE, RECLAIM, STEP, WALK
 
 _SPINS = 20_000  # before a waiting thread offers its core to another
 
@@ -77,5 +78,20 @@ def walk_parts() -> Any:
                 call(job.yield_cpu, 0, 0)
             done = atomic_read(job.counters) // job.parts
         swap_denormal_mode(mode)
+
+    return op
+
+
+def reclaim() -> Any:
+    """Take back cache lines that other cores have read, before this one writes them.
+
+    A core waits for as many lines at once as its queue of stores covers. One byte a line covers several
+    times as many as an op's own stores do. A prefetch does not help where the core still has its copy.
+    """
+
+    def op(arguments: int, step: int) -> None:
+        r = record(arguments, RECLAIM)
+        for address in range(r.start, r.stop, CACHE_LINE):
+            rewrite_byte(address)
 
     return op
