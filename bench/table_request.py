@@ -37,6 +37,7 @@ def measure() -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.table_request", description=__doc__)
     parser.add_argument("--baseline", type=Path, metavar="FOLDER", help="another checkout of gpunn")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
@@ -46,9 +47,13 @@ def main() -> None:
 
     checkouts = {"gpunn": Path(__file__).parent.parent}
     checkouts |= {"baseline": options.baseline} if options.baseline else {}
-    for name, path in checkouts.items():
-        for container, microseconds in in_checkout(path, __file__, "--measure").items():
-            print(f"{name}, {container}: {microseconds:,.0f} µs")
+    times: dict[str, list[float]] = {}
+    for _ in range(options.rounds):
+        for name, path in checkouts.items():
+            for container, microseconds in in_checkout(path, __file__, "--measure").items():
+                times.setdefault(f"{name}, {container}", []).append(microseconds)
+    for name, values in times.items():
+        print(f"{name}: {median(values):,.0f} µs, from {min(values):,.0f} to {max(values):,.0f}")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,15 +13,16 @@ from gpunn.formulas.formula import Formula
 from gpunn.formulas.printers.numpy import Call, Place, print_calls
 from gpunn.layers.parameters import Array
 
+Order = Literal["C", "F"]
 _CACHE_LINE = 64
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+def aligned_zeros(shape: tuple[int, ...], dtype: Any, order: Order = "C") -> Array:
     """Zeros that start on a cache line, so that no vector load straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + _CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % _CACHE_LINE
-    return raw[start : start + size].view(dtype).reshape(shape)
+    return raw[start : start + size].view(dtype).reshape(shape, order=order)
 
 
 @cache
@@ -42,8 +43,8 @@ def _ufunc(name: str) -> Any:
 class Calls:
     """`do(np.add, a, b, out=c)` records that call; `do.replay()` makes all that were recorded."""
 
-    def __init__(self, dtype: np.dtype[Any]) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: np.dtype[Any], order: Order = "C") -> None:
+        self.dtype, self.order = dtype, order
         self.recorded: list[Callable[[], object]] = []
         self.weighing: set[object] = set()  # the calls that change nothing where every row's weight is 1
         self._scratch: dict[object, Array] = {}
@@ -82,7 +83,7 @@ class Calls:
         """A buffer that is shared by all who ask for that shape and name."""
         key = shape, dtype or self.dtype, name
         if key not in self._scratch:
-            self._scratch[key] = aligned_zeros(*key[:2])
+            self._scratch[key] = aligned_zeros(*key[:2], self.order)
         return self._scratch[key]
 
     def formula(
@@ -117,7 +118,7 @@ class Calls:
         key = shape, place
         if key not in self._scratch:
             with np.errstate(over="ignore"):
-                self._scratch[key] = np.full(shape, place.number, self.dtype)
+                self._scratch[key] = np.full(shape, place.number, self.dtype, self.order)
         return self._scratch[key]
 
     def _single(self, function: str, args: list[Array]) -> Array:

@@ -41,7 +41,9 @@ class NumpyOps:
 
     def __init__(self, stack: Stack, batch: int, sparse: bool = False, task: Task | None = None) -> None:
         self.stack, self.batch, self._is_sparse, self._task = stack, batch, sparse, task
-        self.do = Calls(stack.dtype)
+        # With the models innermost, a single row's units are contiguous, which is NumPy's quick case.
+        is_one_row = batch == 1 and stack.models > 1 and not (task or sparse)
+        self.do = Calls(stack.dtype, "F" if is_one_row else "C")
         self.recorded = self.do.recorded
         self._parameters = stack.layout.views(stack.parameters)
         # One buffer, so that one copy a step fills it: targets, row weights, and weights in the totals.
@@ -69,7 +71,7 @@ class NumpyOps:
             self._bind_op(op)
 
     def _matrix(self, units: int) -> Array:
-        return aligned_zeros((self.stack.models, units, self.batch), self.stack.dtype)
+        return aligned_zeros((self.stack.models, units, self.batch), self.stack.dtype, self.do.order)
 
     def _buffer(self, buffer: op_types.Buffer) -> Array:
         matrix = self._matrix(buffer.has_ones + buffer.units)
