@@ -9,7 +9,7 @@ import gpunn
 from bench import workloads
 from bench.workloads import WORKLOADS, Array
 
-GOAL, EPOCHS = 0.88, 20
+GOAL, EPOCHS = 0.88, 20  # under what it reaches, which moves by some tenths with the seed and the CPU
 
 
 def data(rows: int | None) -> tuple[Array, Array, Array, Array]:
@@ -25,6 +25,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.fashion_mnist", description=__doc__)
     parser.add_argument("--rows", type=int, help="use only the first rows of the training and test sets")
     parser.add_argument("--epochs", type=int, default=EPOCHS, choices=range(1, EPOCHS + 1), metavar="1..20")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--engine", default="auto")
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
@@ -32,22 +33,24 @@ def main() -> int:
         parser.error(f"--rows must be at least 1, not {options.rows}")
 
     X, y, X_test, y_test = data(options.rows)
-    net = gpunn.Network(
-        [784, 256, 128, 10],
-        activation="relu",
-        loss="cross_entropy",
-        random_state=0,
+    # Chosen on the last 10,000 training images, not on the test set.
+    model = gpunn.MLPClassifier(
+        (256, 128),
+        standardize=True,
+        dropout=0.2,
+        weight_decay=0.1,
+        batch_size=128,
+        learning_rate="cosine",
+        learning_rate_init=2e-3,
+        max_iter=options.epochs,
+        random_state=options.seed,
         device=options.device,
         engine=options.engine,
-    )
-    settling = options.epochs // 4  # a lower rate at the end takes the noise out of the last weights
-    net.fit(X, y, epochs=options.epochs - settling, batch_size=128, optimizer=gpunn.Adam(1e-3))
-    if settling:
-        net.fit(X, y, epochs=settling, batch_size=128, optimizer=gpunn.Adam(1e-4))
+    ).fit(X, y)
 
-    probabilities = net.predict(X_test)
+    probabilities = model.predict_proba(X_test)
     accuracy = float(np.mean(probabilities.argmax(axis=1) == y_test))
-    print(f"{workloads.mnist_source()}: {len(y):,} rows, {options.epochs} epochs, engine {net.engine_}")
+    print(f"{workloads.mnist_source()}: {len(y):,} rows, {options.epochs} epochs, engine {model.engine_}")
     print(f"Test accuracy: {accuracy:.2%}")
     if not np.isfinite(probabilities).all():
         print("Some probabilities are not finite.")

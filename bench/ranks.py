@@ -66,7 +66,7 @@ def launch(ranks: int, threads: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.ranks", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--epochs", type=int, default=3, help="with fewer, two ranks barely learn")
     parser.add_argument("--engine", default="auto")
     parser.add_argument("--rehearse", action="store_true", help="run at a toy size, and report no times")
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
