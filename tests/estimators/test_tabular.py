@@ -198,6 +198,18 @@ def test_device_arrays_give_device_results():
     assert_close(predicted, model.set_params(device="cpu").predict(x), 1e-5)
 
 
+@pytest.mark.gpu
+def test_a_whole_fit_on_the_device_learns_and_answers_as_on_the_host():
+    x = np.random.default_rng(0).normal(size=(48, 2))
+    model = TabularRegressor(1, effort="fast", random_state=0, device="cuda")
+    model.fit(x[:32], x[:32, 0], X_val=x[32:], y_val=x[32:, 0])
+    assert model.validation_score_ > 0.8 and model.feature_importances_[0] > 0.7
+    intervals, shares = model.predict_interval(x[:4], 0.8), model.explain(x[:4])
+    model.set_params(device="cpu")
+    assert_close(intervals, model.predict_interval(x[:4], 0.8), 1e-9)
+    assert_close(shares, model.explain(x[:4]), 1e-9)
+
+
 @pytest.mark.filterwarnings("ignore:Column .* is left out")
 @parametrize_with_checks(
     [TabularClassifier(1, device="cpu"), TabularRegressor(1, device="cpu")],
