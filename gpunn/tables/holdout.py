@@ -13,6 +13,7 @@ from gpunn.data.arrays import to_host
 from gpunn.layers.architecture import Array
 
 FEWEST_ROWS = 30  # with fewer, none can be spared
+FEWEST_TO_CHOOSE = 10  # held-out rows, to pick an epoch or a weight by
 NEVER = -1  # the fold of a row that every member trains on
 FOLDS, _LARGEST_FOLD = 10, 20_000
 _LARGEST_COPIED_SHARE = 1 / 40
@@ -69,6 +70,8 @@ def assign_folds(copied: Array, groups: Array, classes: Array, generator: np.ran
             together = groups  # copies chain most groups into one
     _, first, units, sizes = np.unique(together, return_index=True, return_inverse=True, return_counts=True)
     count = min(len(first), max(FOLDS, len(units) // _LARGEST_FOLD))
+    if len(units) >= FEWEST_ROWS:  # a short table overfits badly unless each fold can pick its epoch
+        count = min(count, len(units) // FEWEST_TO_CHOOSE)
     order = generator.permutation(len(first))
     if classes is not None:
         order = order[np.argsort(classes[first[order]], kind="stable")]

@@ -23,8 +23,7 @@ from gpunn.tables.monitor import Monitor
 from gpunn.tables.outcome import Outcome
 from gpunn.tables.table import Table
 
-_FEWEST_TO_CHOOSE = 10  # held-out rows, to pick an epoch or a weight by
-_MOST_FOLDS = 5  # held out, of ten or more; the other rows teach the encoder and the intervals
+_MOST_FOLDS = 5  # held out, of ten or more on most tables; the other rows teach the encoder and the intervals
 _EXPLAINED_ROWS, _NOISE_ROWS = 200, 20_000
 _TRAINING_SHARE = 0.85  # of the time that the encoding leaves
 # Compiled code halves the time of these small networks, but a machine's first fit spends seconds on it.
@@ -131,7 +130,7 @@ class Learner:
         """With the rows that pick its members' epoch, and the way to judge those."""
         rows = fold.held_out or slice(0)
         sizes = [len(self._held_data.rows[one.held_out]) for one in self._folds]
-        if min(sizes) < _FEWEST_TO_CHOOSE:
+        if min(sizes) < holdout.FEWEST_TO_CHOOSE:
             return Fold(fold.training, None)
         if not self._monitor or self._monitor.is_default or not self._monitor.can_score(rows):
             return fold
@@ -188,7 +187,7 @@ class Learner:
         if not rows:
             return weights, None
         candidates = [self._held_out_outputs(team) for team in teams]
-        if rows >= _FEWEST_TO_CHOOSE * len(teams):
+        if rows >= holdout.FEWEST_TO_CHOOSE * len(teams):
             weights = greedy_weights(candidates, self._merit)
         return weights, sum(weight * outputs for weight, outputs in zip(weights, candidates))
 

@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import f1_score, make_scorer, mean_absolute_error, r2_score, roc_auc_score
+from sklearn.metrics import f1_score, log_loss, make_scorer, mean_absolute_error, r2_score, roc_auc_score
 
 import gpunn
 from gpunn import TabularClassifier, TabularRegressor
@@ -263,3 +263,10 @@ def test_many_members_take_as_many_launches_as_one():
 
     # Keeping an epoch's best weights takes no launch if no member gained, and three if only some did.
     assert work(1) > 50 and abs(work(8) - work(1)) <= 2 * 3
+
+
+def test_a_short_table_of_noise_is_not_learned_by_heart():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(560, 5)), rng.integers(2, size=560)
+    probabilities = TabularClassifier(**QUICK).fit(x[:60], y[:60]).predict_proba(x[60:])
+    assert log_loss(y[60:], probabilities) < 1.3 * np.log(2)
