@@ -50,8 +50,8 @@ def test_nor_does_the_one_block_form(case, architecture):
 def test_a_spill_and_an_atomic_would_be_seen():
     code = """extern "C" __global__ void kernel(float* x, int n) {
         float kept[99];
-        for (int i = 0; i < 99; ++i) kept[i] = x[i * n];
-        atomicAdd(x, kept[n]);
+        for (int i = 0; i < n; ++i) kept[int(x[i])] = i;  // no compiler can keep this in registers
+        for (int i = 0; i < n; ++i) atomicAdd(x + i, kept[i]);
     }"""
     result = Source(code).compiled(90)
     assert result.local_bytes() >= 4 * 99
