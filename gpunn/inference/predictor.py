@@ -93,15 +93,26 @@ class Predictor:
         scaling = None if stack.input_scaling is None else device.reach(stack.input_scaling)
         return Pass(ops, step, list(map(ops.array, ops.program.results)), inputs, scaling)
 
+    def _reuse_or_bind(self, X: Array, step: Step) -> Pass:
+        try:
+            bound = self._spare.pop()
+        except IndexError:
+            return self._bind(CPU, X, step)
+        return bound if bound.step == step and bound.ops.batch == len(X) else self._bind(CPU, X, step)
+
+    def row_logits(self, row: Array) -> Array:
+        """(M, K, 1) for one NumPy row, on the CPU and without the cost of `map` and its checks."""
+        bound = self._reuse_or_bind(row, steps.prediction)
+        scale_into(bound.inputs, row, bound.input_scaling)
+        bound.ops.replay()
+        logits = bound.results[0].copy(order="K")
+        self._spare.append(bound)
+        return logits
+
     def chunks(self, device: Device, X: Any, step: Step, first_row: int = 0) -> Iterator[tuple[slice, Pass]]:
         """The pass with each chunk of X in its inputs, not yet replayed. Use it within `device.active`."""
         rows, small = X.shape[0], device is CPU and type(X) is np.ndarray
-        try:
-            bound = self._spare.pop() if small else None
-        except IndexError:
-            bound = None
-        if not bound or bound.step != step or bound.ops.batch != rows:
-            bound = self._bind(device, X, step)
+        bound = self._reuse_or_bind(X, step) if small else self._bind(device, X, step)
         for start in range(0, rows, bound.ops.batch):
             chunk = slice(start, min(rows, start + bound.ops.batch))
             self._load(bound, device, X if bound.ops.batch == rows else X[chunk], first_row + start)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -51,16 +52,30 @@ class Mixture:
             for architecture, numbers in members.items()
         ]
 
+    @cached_property
+    def _shares(self) -> Array:
+        return np.concatenate([stack.weights for stack in self.stacks])
+
     def outputs(self, inputs: Array, device: str, both_classes: bool = False) -> Array:
         """(rows, outputs). With `both_classes`, one sigmoid unit gives two probabilities."""
         activate = self.architecture.objective.output.value
 
-        def of(stack: Stack) -> Array:
-            def finish(u: Array) -> Array:
-                y = activate(labels.class_logits(u) if both_classes else u)
-                return (y * to_device_of(stack.weights, y)).sum(axis=0).T
+        def finish(weights: Array, u: Array) -> Array:
+            y = activate(labels.class_logits(u) if both_classes else u)
+            return (y * weights).sum(axis=0).T
 
-            return stack.predictor.map(device, inputs[:, : stack.width], finish)
+        if len(inputs) == 1 and device in ("auto", "cpu"):  # a served request
+            with np.errstate(all="ignore"):
+                logits = [stack.predictor.row_logits(inputs[:, : stack.width]) for stack in self.stacks]
+                u = np.concatenate(logits)
+                is_finite, y = math.isfinite(np.vdot(u, u)), finish(self._shares, u)
+                if is_finite and math.isfinite(np.vdot(y, y)):  # else `map` finds the cause and warns
+                    return y
+
+        def of(stack: Stack) -> Array:
+            return stack.predictor.map(
+                device, inputs[:, : stack.width], lambda u: finish(to_device_of(stack.weights, u), u)
+            )
 
         return sum(map(of, self.stacks))
 
