@@ -53,31 +53,35 @@ class Mixture:
         ]
 
     @cached_property
-    def _shares(self) -> Array:
+    def _weights_in_stack_order(self) -> Array:
         return np.concatenate([stack.weights for stack in self.stacks])
 
     def outputs(self, inputs: Array, device: str, both_classes: bool = False) -> Array:
         """(rows, outputs). With `both_classes`, one sigmoid unit gives two probabilities."""
-        activate = self.architecture.objective.output.value
-
-        def finish(weights: Array, u: Array) -> Array:
-            y = activate(labels.class_logits(u) if both_classes else u)
-            return (y * weights).sum(axis=0).T
-
-        if len(inputs) == 1 and device in ("auto", "cpu"):  # a served request
-            with np.errstate(all="ignore"):
-                logits = [stack.predictor.row_logits(inputs[:, : stack.width]) for stack in self.stacks]
-                u = np.concatenate(logits)
-                is_finite, y = math.isfinite(np.vdot(u, u)), finish(self._shares, u)
-                if is_finite and math.isfinite(np.vdot(y, y)):  # else `map` finds the cause and warns
-                    return y
+        if len(inputs) == 1 and device in ("auto", "cpu"):
+            y = self._one_row(inputs, both_classes)
+            if y is not None:
+                return y
 
         def of(stack: Stack) -> Array:
-            return stack.predictor.map(
-                device, inputs[:, : stack.width], lambda u: finish(to_device_of(stack.weights, u), u)
-            )
+            def finish(u: Array) -> Array:
+                return self._weighted_sum(u, to_device_of(stack.weights, u), both_classes)
+
+            return stack.predictor.map(device, inputs[:, : stack.width], finish)
 
         return sum(map(of, self.stacks))
+
+    def _one_row(self, row: Array, both_classes: bool) -> Array | None:
+        """Checks once, not for each stack. None if a value overflows, so that `Predictor.map` can say why."""
+        with np.errstate(all="ignore"):
+            u = np.concatenate([stack.predictor.row_logits(row[:, : stack.width]) for stack in self.stacks])
+            y = self._weighted_sum(u, self._weights_in_stack_order, both_classes)
+            return y if math.isfinite(np.vdot(u, u)) and math.isfinite(np.vdot(y, y)) else None
+
+    def _weighted_sum(self, u: Array, weights: Array, both_classes: bool) -> Array:
+        """(rows, outputs) from the members' logits, (M, K, rows)."""
+        y = self.architecture.objective.output.value(labels.class_logits(u) if both_classes else u)
+        return (y * weights).sum(axis=0).T
 
     def log_probabilities(self, inputs: Array, device: str) -> Array:
         """(rows, classes), from the logits, so finite where a probability itself rounds to 0."""
