@@ -17,14 +17,14 @@ _CHUNK_ELEMENTS = 1 << 20
 
 
 def is_sparse(X: object) -> bool:
-    if type(X) is np.ndarray:
+    if type(X) in (np.ndarray, dict, list):  # spares a single row the search below
         return False
     modules = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
     return any(module and module.issparse(X) for module in modules)
 
 
 def on_host(X: Any) -> bool:
-    if isinstance(X, np.ndarray):
+    if isinstance(X, (np.ndarray, dict, list)):
         return True
     if is_sparse(X):
         return not type(X).__module__.startswith("cupyx")

@@ -66,7 +66,7 @@ class Drift:
     def add(self, numbers: Array, codes: Array, unknown_texts: list[int]) -> None:
         bounds = self._bounds
         is_wild = (numbers < bounds.wild_low) | (numbers > bounds.wild_high)
-        if self._rows < _LEAST_ROWS and not is_wild.any():
+        if self._rows < _LEAST_ROWS and not np.count_nonzero(is_wild):
             return
         counts = {
             "wild": is_wild.sum(axis=1),

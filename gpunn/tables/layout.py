@@ -14,6 +14,8 @@ from gpunn.tables.fitted import PARTS, Column, LabelColumn, NumberColumn, TextCo
 BLOCKS = ("scores", "scaled", "blanks", "one_hot", "means", "text", "value_means", "ramps")
 MOST_SPREADS = 1e6
 _CACHED_VALUES, _LEAST_ROWS = 1 << 16, 64  # worked on at a time
+# NumPy converts a Python number at every call, which on one row takes longer than the arithmetic.
+_ZERO, _ONE, _THREE, _LOWEST_Z, _HIGHEST_Z = map(np.array, (0.0, 1.0, 3.0, -MOST_SPREADS, MOST_SPREADS))
 
 
 class Input(NamedTuple):
@@ -109,9 +111,10 @@ class Layout:
         x, blocks = _take_parts(numbers, self.quantity_column, self.date_parts), self.blocks
         is_blank = np.isnan(x)
         np.copyto(x, self.centre, where=is_blank)
-        out[blocks["blanks"]] = is_blank.take(self.marked, axis=0)
-        z = _clip((x - self.centre) / self.spread, -MOST_SPREADS, MOST_SPREADS)
-        out[blocks["scaled"]] = z / np.sqrt(1 + np.square(z / 3))
+        if len(self.marked):
+            out[blocks["blanks"]] = is_blank.take(self.marked, axis=0)
+        z = _clip((x - self.centre) / self.spread, _LOWEST_Z, _HIGHEST_Z)
+        out[blocks["scaled"]] = z / np.sqrt(_ONE + np.square(z / _THREE))
         out[blocks["scores"]] = self._scores(x)
         if len(self.ramp_quantity):
             ramps = self._ramps(x)
@@ -120,15 +123,16 @@ class Layout:
 
     def _scores(self, x: Array) -> Array:
         """As np.interp would for each quantity."""
-        x = _clip(x.copy(), self.first_knot, self.last_knot)
-        knot = self.knot_offset + np.add.reduce(x >= self._later_knots, axis=0, dtype=np.uint8)
+        x = np.minimum(np.maximum(x, self.first_knot), self.last_knot)
+        passed = np.add.reduce((x >= self._later_knots).view(np.uint8), axis=0, dtype=np.uint8)
+        knot = self.knot_offset + passed
         return self.slopes.take(knot) * (x - self.knots.take(knot)) + self.heights.take(knot)
 
     def _ramps(self, x: Array) -> Array:
         ramps = x.take(self.ramp_quantity, axis=0)
         ramps -= self.ramp_start
         ramps /= self.ramp_width
-        return _clip(ramps, 0.0, 1.0)
+        return _clip(ramps, _ZERO, _ONE)
 
     def _value_means(self, numbers: Array) -> Array:
         x = _take_parts(numbers, self.lookup_column, self.lookup_parts) + self.lookup_shift

@@ -81,7 +81,7 @@ class Mixture:
     def _weighted_sum(self, u: Array, weights: Array, both_classes: bool) -> Array:
         """(rows, outputs) from the members' logits, (M, K, rows)."""
         y = self.architecture.objective.output.value(labels.class_logits(u) if both_classes else u)
-        return (y * weights).sum(axis=0).T
+        return np.add.reduce(y * weights).T
 
     def log_probabilities(self, inputs: Array, device: str) -> Array:
         """(rows, classes), from the logits, so finite where a probability itself rounds to 0."""

@@ -44,7 +44,8 @@ class Table:
                 how = ", as collect() gives it" if hasattr(X, "collect") else ", or an array"
                 raise TypeError(f"X is a {type(X).__name__}. Give a pandas or Polars DataFrame{how}.")
             self._form = "pandas" if hasattr(X, "iloc") else "polars"
-            self.names, self.rows = list(X.columns), len(X)
+            self.names = X.columns.tolist() if self._form == "pandas" else list(X.columns)
+            self.rows = len(X)
         else:
             self._form, self._source = "array", _as_array(X)
             self.rows = len(self._source)
@@ -82,7 +83,7 @@ class Table:
         if self._form == "pandas" and self.width == 1:  # to_numpy would round large whole numbers
             return [[cell] * len(positions) for cell in self.column(0).astype(object)]
         if self._form == "pandas":
-            rows = self._source.to_numpy(object)
+            rows = self._source.to_numpy(object)  # iloc is quicker, but looks for a common type
         else:
             rows = self._source.rows() if self._form == "polars" else self._source
         return [[row[position] for position in positions] for row in rows]
@@ -128,7 +129,8 @@ def plain_name(name: Any) -> Any:
 
 
 def _distinct_names(names: list[Any]) -> list[Any]:
-    names = [name if type(name) is str else plain_name(name) for name in names]
+    if set(map(type, names)) != {str}:
+        names = list(map(plain_name, names))
     if len(set(names)) < len(names):
         repeated = Counter(names).most_common(1)[0][0]
         raise ValueError(f"X has several columns named {repeated!r}. Give each a name of its own.")

@@ -1,5 +1,6 @@
 """Finding columns again, rows as dicts, stored forms and ONNX."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 
 from gpunn.storage import files
 from gpunn.storage.onnx_graph import Graph
+from gpunn.tables.cells import plain
 from gpunn.tables.encoding import Encoder
 from gpunn.tables.onnx_nodes import encoder_nodes
 from gpunn.tables.readers import LabelReader
@@ -51,6 +53,17 @@ def test_a_small_frame_of_dates_alone_is_read_as_dates():
     encoder, expected = fit(frame)
     for given in (frame[:2], frame[:2].copy()):
         assert_close(inputs(encoder, given), expected[:2], 0)
+
+
+def test_one_row_of_a_frame_keeps_each_cell_whatever_dtype_stands_beside_it():
+    large, day = 2**60 + 1, pd.Timestamp("2024-01-31 12:00")
+    cells = [(large, "int64"), (large, "Int64"), (large, "int64[pyarrow]"), (large, "category")]
+    cells += [(0.5, "float32"), (0.5, "Sparse[float]"), (True, "bool"), ("a", "str"), ("a", "object")]
+    cells += [(day, "datetime64[ns]"), (day.tz_localize("UTC"), None), (None, "Int64"), (None, "category")]
+    for pair in itertools.product(cells, repeat=2):
+        frame = pd.DataFrame({i: pd.Series([cell], dtype=dtype) for i, (cell, dtype) in enumerate(pair)})
+        (row,) = Table(frame).cells_by_row([0, 1])
+        assert list(map(plain, row)) == [cell for cell, _ in pair], pair
 
 
 def test_a_key_that_only_some_dicts_lack_is_a_blank(encoder):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpunn.engines import program as op_types
-from gpunn.engines.numpy.calls import Calls, aligned_zeros
+from gpunn.engines.numpy.calls import Calls, Order, aligned_zeros
 from gpunn.engines.numpy.feed import HostFeed
 from gpunn.engines.numpy.sparse import SparseInputs
 from gpunn.engines.numpy.update import ModelUpdate
@@ -139,6 +139,8 @@ class NumpyOps:
         match operand:
             case Value():
                 return self.array(operand)
+            case Vector() if self.do.order == "F":  # for prediction, so the parameters do not change
+                return np.asfortranarray(self._parameters[operand.parameter])
             case Vector():
                 return self._parameters[operand.parameter]
             case Constant():
@@ -161,7 +163,7 @@ class NumpyOps:
                 is_intact = op.operands[node] not in op.outputs and operands[node].shape == shape
                 outputs[number] = operands[node] if is_intact else outputs[number]
         repeated = min((x.units for x in op.operands if 1 < x.units < op.units), default=0)
-        folded = {id(array): _folded(array, repeated) for array in (*operands, *outputs)}
+        folded = {id(array): _folded(array, repeated, self.do.order) for array in (*operands, *outputs)}
         self.do.formula(
             op.formula,
             [folded[id(array)] for array in operands],
@@ -233,8 +235,9 @@ class NumpyOps:
             call()
 
 
-def _folded(array: Array, units: int) -> Array:
-    """(M, repeats, units, B), so that NumPy's broadcasting repeats an operand that has only `units`."""
+def _folded(array: Array, units: int, order: Order) -> Array:
+    """With an axis for the repeats, so that NumPy's broadcasting repeats an operand that has only `units`."""
     if not units:
         return array
-    return array.reshape(len(array), -1, min(units, array.shape[1]), array.shape[2])
+    folded = array.reshape(len(array), -1, min(units, array.shape[1]), array.shape[2])
+    return folded if order == "C" else folded.swapaxes(1, 2)  # contiguous again
