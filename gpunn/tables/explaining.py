@@ -23,6 +23,8 @@ def shares(
 
     The gradient is averaged over `points` on the straight line from `start` to the row's inputs.
     """
+    if any("sine" in state.architecture.activations for state in mixture.states):
+        points *= 2  # such a network's gradient turns about twice as often along the line
     path = inputs - start.astype(np.float64)
     gradients = np.zeros(path.shape)
     for step in (np.arange(points) + 0.5) / points:

@@ -11,6 +11,7 @@ from scipy.sparse.csgraph import connected_components
 
 from gpunn.data.arrays import to_host
 from gpunn.layers.architecture import Array
+from gpunn.tables.recipe import LONG_TABLE
 
 FEWEST_ROWS = 30  # with fewer, none can be spared
 FEWEST_TO_CHOOSE = 10  # held-out rows, to pick an epoch or a weight by
@@ -69,7 +70,9 @@ def assign_folds(copied: Array, groups: Array, classes: Array, generator: np.ran
         if len(np.unique(together)) < min(FOLDS, len(np.unique(groups))):
             together = groups  # copies chain most groups into one
     _, first, units, sizes = np.unique(together, return_index=True, return_inverse=True, return_counts=True)
-    count = min(len(first), max(FOLDS, len(units) // _LARGEST_FOLD))
+    # A twentieth of a long table is enough to choose by, and leaves more to learn from. Groups may be few.
+    least = 2 * FOLDS if len(units) >= LONG_TABLE and groups is None else FOLDS
+    count = min(len(first), max(least, len(units) // _LARGEST_FOLD))
     if len(units) >= FEWEST_ROWS:  # a short table overfits badly unless each fold can pick its epoch
         count = min(count, len(units) // FEWEST_TO_CHOOSE)
     order = generator.permutation(len(first))

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 EFFORTS = {"fast": 2, "balanced": 12, "best": 40}  # with their members
-_LONG_TABLE = 10_000  # rows
+LONG_TABLE = 10_000  # rows
 _MOST_EPOCHS = 100
 
 
@@ -43,11 +43,11 @@ _SHORT = [
 ]
 _QUICK_ON_LONG = Design("value_means", 64, 3, 8, 1.5, 0.05, 0.2, 0.0, 6, 700, "silu", 256)
 _LONG = [
-    Design("value_means",  64, 3, 8, 2.0,  0.04,  0.2,  0.0, 12, 3200, "silu", 256),
-    Design("text",         96, 3, 4, 0.5,  0.03,  0.2,  0.0, 10, 2200, "silu", 256),
-    Design("ramps",        48, 2, 4, 0.3,  0.025, 0.3,  0.1,  6,  700, "silu", 256),
-    Design("value_means", 128, 3, 8, 1.0,  0.025, 0.2,  0.0, 30, 6000, "silu", 256),
-    Design("text",         64, 3, 8, 8.0,  0.04,  0.2,  0.0, 20, 4000, "silu", 256),
+    Design("value_means",  64, 3,  8, 2.0,  0.04,  0.2,  0.0, 12, 3200, "silu", 256),
+    Design("text",         96, 3,  4, 0.5,  0.03,  0.2,  0.0, 10, 2200, "silu", 256),
+    Design("ramps",        48, 2,  4, 0.3,  0.025, 0.3,  0.1,  6,  700, "silu", 256),
+    Design("text",         64, 3, 12, 4.0,  0.03,  0.15, 0.0, 12, 6000, "sine", 128),
+    Design("value_means", 128, 3,  8, 1.0,  0.025, 0.2,  0.0, 30, 6000, "silu", 256),
 ]
 # fmt: on
 
@@ -59,10 +59,10 @@ def ramp_bins(rows: int, columns: int) -> int:
 
 def designs(effort: str, members: int, rows: int) -> list[Design]:
     """A long table supports wider networks and finer waves. Each design gets at least two members."""
-    if rows < _LONG_TABLE:
+    if rows < LONG_TABLE:
         kinds = {"fast": [_QUICK], "balanced": _SHORT[:4], "best": _SHORT}[effort]
     else:
-        kinds = {"fast": [_QUICK_ON_LONG], "balanced": _LONG[:3], "best": _LONG}[effort]
+        kinds = {"fast": [_QUICK_ON_LONG], "balanced": _LONG[:4], "best": _LONG}[effort]
     return [for_rows(design, rows) for design in kinds[: max(1, members // 2)]]
 
 
