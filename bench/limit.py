@@ -1,4 +1,4 @@
-"""The limit: a step's multiply-adds at the processor's peak rate, which no trainer on the CPU can pass.
+"""The limit: a step's multiply-adds at the processor's peak rate, which only skipping some could pass.
 
 The peak is measured on every core at once, by a loop of fused multiply-adds that never leaves the registers.
 """

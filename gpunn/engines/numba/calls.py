@@ -49,6 +49,7 @@ class Matrix(NamedTuple):
 class Call(NamedTuple):
     source: str
     arguments: list[int]
+    condition: int = 0  # the address of a flag, without which the call is left out
 
     @classmethod
     def of(cls, op: str, record: np.dtype[np.void], /, **arguments: int) -> Call:
@@ -85,7 +86,7 @@ class Products:
     def __init__(self, memory: Memory) -> None:
         self._dtype = memory.dtype
         self._packed_a = memory.zeros(PACKED_ROWS // TILE_ROWS * (_BLOCK_INNER + 2) * TILE)
-        self._packed_b = memory.zeros(_BLOCK_INNER * BLOCK_WIDTH, np.uint8)
+        self.packed_b = memory.zeros(_BLOCK_INNER * BLOCK_WIDTH, np.uint8)
 
     def multiply(self, a: Matrix, b: Matrix, out: Matrix, adds: bool = False) -> Call:
         """`b` comes from `Memory.matrix`, and the rows of `out` are contiguous."""
@@ -113,7 +114,7 @@ class Products:
             adds=adds,
             block_inner=math.ceil(inner / math.ceil(inner / _BLOCK_INNER)),
             packed_a=self._packed_a if packs_a else 0,
-            packed_b=self._packed_b if packs_b else 0,
+            packed_b=self.packed_b if packs_b else 0,
         )
 
     def transpose(self, source: Matrix, out: Matrix) -> Call:
@@ -141,7 +142,7 @@ def link(walker: str, lists: list[list[Call]], memory: Memory) -> tuple[int, int
     for calls in lists:
         starts.append(8 * len(entries))
         for call in calls:
-            entries += functions[call.source], next(places)
+            entries += functions[call.source], next(places), call.condition
         entries.append(0)
     first_entry = memory.hold(np.array(entries, np.int64))
     return functions[walker], memory.hold(first_entry + np.array(starts, np.int64))

@@ -116,10 +116,7 @@ class Phases:
         for done in range(0, out.rows, lines):
             block, calls = out.part(0, min(lines, out.rows - done)), list[Call]()
             for shard in self._shards:
-                h, delta = shard.factors(op)
-                calls.append(
-                    products.multiply(h.part(first_line + done, block.rows), delta, block, bool(calls))
-                )
+                calls += shard.outer_product(op, first_line + done, block, products, adds=bool(calls))
             start = self._stack.layout.offsets[op.parameter] + (first_line + done) * out.columns
             yield _Piece(start, start + block.rows * out.columns, block.address, calls)
 

@@ -38,6 +38,10 @@ PRODUCT = _record(
     "rows columns inner a a_is_parameter a_down a_across b b_pitch out pitch adds "
     "block_inner packed_a packed_b"
 )
+SKIPPING_PRODUCT = _record(
+    "rows columns inner a a_pitch b b_is_parameter b_pitch start start_pitch out pitch masks packed"
+)
+COUNT_ZEROS = _record("h rows columns pitch most_percent skips plain")
 SOFTMAX = _record("classes u targets delta weights width pitch loss_column score_column")
 ADD = _record("out source count")
 RECLAIM = _record("start stop")
@@ -49,5 +53,6 @@ UPDATE = _record(
 CACHE_LINE = 64
 TILE = 8  # the side of the squares in which matrices are transposed
 TILE_ROWS = 6  # of the part of a product that is summed in registers
+MASK_BITS = 64  # the lines of `b` that a skipping product works on at a time
 PACKED_ROWS = 48  # of `a`, that a product copies at a time
 BLOCK_WIDTH = 1024  # of the part of `b` that it works on at a time

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpunn.engines import program as ops
-from gpunn.engines.numba import feed, records, sources
+from gpunn.engines.numba import feed, records, skipping, sources
 from gpunn.engines.numba.calls import Call, Matrix, Memory, Products, address, round_up
 from gpunn.engines.numba.machine import VECTOR_BYTES
 from gpunn.engines.numba.sources import hand_written
@@ -37,6 +37,8 @@ class Shard:
         self.gradient = aligned_zeros((1, task.stack.layout.size), self._dtype)
         memory.hold(self.gradient)
         self._turned_deltas: dict[int, Matrix] = {}
+        self._turned_inputs: dict[Matrix, Matrix] = {}  # as they were read, row by row
+        self._choices: dict[int, skipping.Choice] = {}  # by parameter
 
     def is_sparse(self, buffer: int) -> bool:
         return self._feed.is_sparse and buffer == self._program.inputs.buffer
@@ -66,31 +68,59 @@ class Shard:
                 multiply = self._sparse("sparse_product", theta, lines)
                 return [multiply, self.products.transpose(lines, self._matrix(op.out))]
             case ops.Product():
-                theta = self._stored(self._stack.parameters, op.parameter).turned()
-                return [self.products.multiply(theta, self._with_ones(op.h), self._matrix(op.out))]
+                return self._product(op)
             case ops.TransposedProduct():
                 weights = self._stored(self._stack.parameters, op.parameter).part(1, op.out.units)
                 return [self.products.multiply(weights, self._matrix(op.delta), self._matrix(op.out))]
             case ops.OuterProduct():
                 turn, gradient = self.turn_delta(op), self._stored(self.gradient, op.parameter)
-                h, delta = self.factors(op)
                 if self.is_sparse(op.h.buffer):
+                    delta = self._turned_deltas[op.parameter]
                     return [turn, self._sparse("sparse_outer_product", gradient, delta)]
-                return [turn, self.products.multiply(h, delta, gradient)]
+                return [turn, *self.outer_product(op, 0, gradient, self.products)]
             case ops.Map():
                 return [self._map(op)]
             case ops.SoftmaxLoss():
                 return [self._softmax_loss(op)]
         raise NotImplementedError(f"engine='compiled' has no {type(op).__name__}")
 
+    def _product(self, op: ops.Product) -> list[Call]:
+        theta, rows = self._stored(self._stack.parameters, op.parameter), len(self._rows)
+        h, out = self._matrix(op.h), self._matrix(op.out)
+        plain = [self.products.multiply(theta.turned(), self._with_ones(op.h), out)]
+        if not skipping.may_pay(theta, rows):
+            return plain
+        # The zeros must be in the left factor, so this way works out uᵀ = bias + hᵀ Θᵀ.
+        calls, turned_h = [], self._turned_inputs.get(h)
+        if turned_h is None:
+            turned_h = self._memory.matrix(self._padded, h.rows)
+            calls.append(self.products.transpose(h, turned_h))
+        turned_out, bias = self._memory.matrix(self._padded, out.rows), theta._replace(down=0)
+        calls += [
+            skipping.multiply(
+                self._memory, self.products.packed_b, turned_h, theta.part(1, h.rows), turned_out, bias
+            ),
+            self.products.transpose(turned_out, out),
+        ]
+        choice = self._choices[op.parameter] = skipping.Choice(self._memory, h._replace(columns=rows), theta)
+        return [choice.decide, *choice.between(calls, plain)]
+
     def turn_delta(self, op: ops.OuterProduct) -> Call:
         """The gradient is stored transposed, as [1; h] δᵀ."""
         self._turned_deltas[op.parameter] = turned = self._memory.matrix(len(self._rows), op.delta.units)
         return self.products.transpose(self._matrix(op.delta), turned)
 
-    def factors(self, op: ops.OuterProduct) -> tuple[Matrix, Matrix]:
-        """[1; h] and δᵀ, without the padding."""
-        return self._with_ones(op.h)._replace(columns=len(self._rows)), self._turned_deltas[op.parameter]
+    def outer_product(
+        self, op: ops.OuterProduct, first_line: int, out: Matrix, products: Products, adds: bool = False
+    ) -> list[Call]:
+        """Some lines of [1; h] δᵀ over these rows. `products` are those of the thread that will call."""
+        h = self._with_ones(op.h)._replace(columns=len(self._rows)).part(first_line, out.rows)
+        delta, choice = self._turned_deltas[op.parameter], self._choices.get(op.parameter)
+        plain = [products.multiply(h, delta, out, adds)]
+        if choice is None:
+            return plain
+        call = skipping.multiply(self._memory, products.packed_b, h, delta, out, out if adds else None)
+        return choice.between([call], plain)
 
     def _gather(self) -> list[Call]:
         stack, program = self._stack, self._program
@@ -126,7 +156,7 @@ class Shard:
         return [*calls, one_hot]
 
     def _read(self, source: int, scaling: Any, out: Matrix) -> list[Call]:
-        lines = self._memory.matrix(self._padded, out.rows)
+        lines = self._turned_inputs[out] = self._memory.matrix(self._padded, out.rows)
         read = Call.of(
             hand_written("data", "read_rows", self._dtype, *self._feed.storage(source)),
             records.READ_ROWS,

@@ -99,6 +99,22 @@ def prefetch(context: Any, address: Any) -> Any:
 
 
 @instruction
+def opaque(context: Any, number: Any) -> Any:
+    """The number itself, at no cost, but LLVM cannot see where it came from."""
+
+    def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
+        return b.asm(ir.FunctionType(_I64, [_I64]), "", "=r,0", a, side_effect=False)
+
+    return types.int64(types.int64), emit
+
+
+@instruction
+def lowest_set_bit(context: Any, bits: Any) -> Any:
+    """Its position. `bits` must not be 0."""
+    return types.int64(types.int64), lambda c, b, s, a: b.cttz(a[0], ir.IntType(1)(1))
+
+
+@instruction
 def rewrite_byte(context: Any, address: Any) -> Any:
     """Store the byte that is there already. The compiler may not leave this out."""
 

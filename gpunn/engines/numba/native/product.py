@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.engines.numba.native.instructions import jit, prefetch, record, transpose_tile
+from gpunn.engines.numba.native.instructions import jit, opaque, prefetch, record, transpose_tile
 from gpunn.engines.numba.native.vectors import (
     load,
     load_first,
@@ -20,18 +20,57 @@ from gpunn.engines.numba.native.vectors import (
     store_first,
     zeros,
 )
-from gpunn.engines.numba.records import BLOCK_WIDTH, PACKED_ROWS, PRODUCT, STEP, TILE, TILE_ROWS, TRANSPOSE
+from gpunn.engines.numba.records import (
+    BLOCK_WIDTH,
+    CACHE_LINE,
+    PACKED_ROWS,
+    PRODUCT,
+    STEP,
+    TILE,
+    TILE_ROWS,
+    TRANSPOSE,
+)
 
 _AHEAD = 12  # lines that are asked for before they are copied
 
 
 @jit
-def _tile(zero: Any, a: int, down: int, across: int, rows: int, b: int, b_pitch: int, inner: int) -> Any:
+def _add_lines(sums: Any, a: int, down: int, across: int, b: int, b_pitch: int, fours: int) -> Any:
+    """Four lines of b a turn, so that the loop is little but loads and multiply-adds.
+
+    `opaque` keeps LLVM from giving each address a register of its own, of which it would run out.
+    """
+    sum_0, sum_1, sum_2, sum_3, sum_4, sum_5 = sums
+    for _ in range(fours):
+        for k in range(4):
+            line, top = load(b + k * b_pitch, sum_0), a + k * across
+            sum_0 = multiply_add(load_repeated(top, line), line, sum_0)
+            sum_1 = multiply_add(load_repeated(top + down, line), line, sum_1)
+            sum_2 = multiply_add(load_repeated(top + 2 * down, line), line, sum_2)
+            sum_3 = multiply_add(load_repeated(top + 3 * down, line), line, sum_3)
+            sum_4 = multiply_add(load_repeated(top + 4 * down, line), line, sum_4)
+            sum_5 = multiply_add(load_repeated(top + 5 * down, line), line, sum_5)
+        a, b = opaque(a + 4 * across), opaque(b + 4 * b_pitch)
+    return sum_0, sum_1, sum_2, sum_3, sum_4, sum_5
+
+
+@jit
+def _tile(
+    zero: Any, size: int, a: int, down: int, across: int, rows: int, b: int, b_pitch: int, inner: int
+) -> Any:
     """Six rows of a, by one vector's columns of b. The sums stay in registers."""
+    sums, fours = (zero, zero, zero, zero, zero, zero), inner // 4 if rows == TILE_ROWS else 0
+    # One of a's strides is `size`. As a constant, it costs the loop nothing.
+    if down == size:
+        sums = _add_lines(sums, a, size, across, b, b_pitch, fours)
+    else:
+        sums = _add_lines(sums, a, down, size, b, b_pitch, fours)
+
+    a, b = a + 4 * fours * across, b + 4 * fours * b_pitch
     last = rows - 1  # a tile with fewer rows repeats this one
     row_1, row_2, row_3, row_4 = min(1, last), min(2, last), min(3, last), min(4, last)
-    sum_0 = sum_1 = sum_2 = sum_3 = sum_4 = sum_5 = zero
-    for _ in range(inner):
+    sum_0, sum_1, sum_2, sum_3, sum_4, sum_5 = sums
+    for _ in range(inner - 4 * fours):
         line = load(b, zero)
         sum_0 = multiply_add(load_repeated(a, zero), line, sum_0)
         sum_1 = multiply_add(load_repeated(a + row_1 * down, zero), line, sum_1)
@@ -40,9 +79,26 @@ def _tile(zero: Any, a: int, down: int, across: int, rows: int, b: int, b_pitch:
         if rows > 4:
             sum_4 = multiply_add(load_repeated(a + row_4 * down, zero), line, sum_4)
             sum_5 = multiply_add(load_repeated(a + last * down, zero), line, sum_5)
-        a += across
-        b += b_pitch
+        a, b = opaque(a + across), opaque(b + b_pitch)
     return sum_0, sum_1, sum_2, sum_3, sum_4, sum_5
+
+
+@jit
+def _pack(
+    zero: Any, size: int, a: int, across: int, rows: int, inner: int, out: int, tile_bytes: int
+) -> None:
+    """a lies column by column. Copy up to `PACKED_ROWS` of its rows, so that each tile is contiguous."""
+    for _ in range(inner):
+        for at in range(0, PACKED_ROWS * size, CACHE_LINE):
+            prefetch(a + _AHEAD * across + at)
+        if rows >= PACKED_ROWS + TILE - TILE_ROWS:  # no load passes the end, so this loop is unrolled
+            for tile in range(PACKED_ROWS // TILE_ROWS):
+                store(out + tile * tile_bytes, load(a + tile * TILE_ROWS * size, zero))
+        else:
+            for row in range(0, min(PACKED_ROWS, rows), TILE_ROWS):
+                store(out + row // TILE_ROWS * tile_bytes, load_first(a + row * size, zero, rows - row))
+        a += across
+        out += TILE * size
 
 
 def product(dtype: Any, lanes: int) -> Any:
@@ -70,26 +126,19 @@ def product(dtype: Any, lanes: int) -> Any:
                     b, b_pitch, next_panel = p.packed_b, panel, panel * inner
                 for first_row in range(0, p.rows, TILE_ROWS):
                     a, across = whole_a + first_row * p.a_down + first_inner * p.a_across, p.a_across
-                    if p.packed_a:  # a lies column by column; make each tile contiguous, several at a time
-                        tile_bytes = (inner | 2) * packed_line
-                        if first_row % PACKED_ROWS == 0:
-                            left = p.rows - first_row
-                            for k in range(inner):
-                                for row in range(0, min(PACKED_ROWS, left), TILE_ROWS):
-                                    source = a + k * across + row * size
-                                    prefetch(source + _AHEAD * across)
-                                    target = p.packed_a + row // TILE_ROWS * tile_bytes + k * packed_line
-                                    store(target, load_first(source, short_zero, left - row))
-                        a, across = (
-                            p.packed_a + first_row % PACKED_ROWS // TILE_ROWS * tile_bytes,
-                            packed_line,
-                        )
+                    if p.packed_a:
+                        tile, tile_bytes = first_row % PACKED_ROWS // TILE_ROWS, (inner | 2) * packed_line
+                        if tile == 0:
+                            _pack(
+                                short_zero, size, a, across, p.rows - first_row, inner, p.packed_a, tile_bytes
+                            )
+                        a, across = p.packed_a + tile * tile_bytes, packed_line
                     rows, b_panel = min(TILE_ROWS, p.rows - first_row), b
                     for column in range(0, columns, lanes):
                         out = p.out + first_row * p.pitch + (first_column + column) * size
                         for row in range(TILE_ROWS):
                             prefetch(out + row * p.pitch)
-                        sums = _tile(zero, a, p.a_down, across, rows, b_panel, b_pitch, inner)
+                        sums = _tile(zero, size, a, p.a_down, across, rows, b_panel, b_pitch, inner)
                         adds, left = p.adds or first_inner, columns - column
                         _put(out, sums[0], left, adds)
                         if rows > 1:

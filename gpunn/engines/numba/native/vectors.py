@@ -184,6 +184,12 @@ def any_lane(context: Any, x: Any) -> Any:
 
 
 @instruction
+def nonzero_bits(context: Any, x: Any) -> Any:
+    """Bit i tells whether lane i, of 64, is other than 0."""
+    return types.int64(x), lambda c, b, s, a: b.bitcast(_is_true(b, a[0]), ir.IntType(64))
+
+
+@instruction
 def sum_lanes(context: Any, x: Any) -> Any:
     def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
         total, count = a[0], x.lanes

@@ -33,12 +33,13 @@ def _take_turn(job: Any, turn: int, model: Any, worker: int) -> None:
     step.model, step.batch, step.offset = model, batch, model * job.model_bytes
     step.plan, step.loss_weight = job.plan + batch * job.plan_pitch, plan[job.loss_weight_column]
     step.totals = job.totals + 8 * LINE * (model if job.parts == 1 else worker)
-    # A call is the op's address and that of its arguments; a 0 ends the list.
+    # A call is three addresses: of the op, of its arguments, and of its condition or 0. A 0 ends the list.
     calls = pointer(pointer(job.lists, np.int64)[worker * job.phases + turn % job.phases], np.int64)
     at = 0
     while calls[at]:
-        call(calls[at], calls[at + 1], step_address)
-        at += 2
+        if not calls[at + 2] or pointer(calls[at + 2], np.int64)[0]:
+            call(calls[at], calls[at + 1], step_address)
+        at += 3
 
 
 def walk_models() -> Any:
