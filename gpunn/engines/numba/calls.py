@@ -21,6 +21,7 @@ _WIDEST_TILE = max(_TILE_CYCLES) * VECTOR_BYTES
 _BLOCK_INNER = 264  # with `BLOCK_WIDTH`, a block of b fills half of a small second-level cache
 _WORTH_PACKING = 1 << 17  # bytes of an operand, and below, the rows or columns that reuse it
 _REUSES_WORTH_PACKING = 64
+_SLIGHT = 1 << 12  # numbers in a
 
 
 def address(array: Array) -> int:
@@ -91,8 +92,11 @@ class Products:
     def multiply(self, a: Matrix, b: Matrix, out: Matrix, adds: bool = False) -> Call:
         """`b` comes from `Memory.matrix`, and the rows of `out` are contiguous."""
         size, inner = self._dtype.itemsize, a.columns
+        # Each width takes a second to compile, which a small gradient of a few outputs is not worth.
+        is_slight = not a.is_parameter and a.rows * inner < _SLIGHT
+        widths = [n for n in _TILE_CYCLES if n > 1 or not is_slight]
         registers = min(
-            _TILE_CYCLES, key=lambda n: math.ceil(out.columns * size / (n * VECTOR_BYTES)) * _TILE_CYCLES[n]
+            widths, key=lambda n: math.ceil(out.columns * size / (n * VECTOR_BYTES)) * _TILE_CYCLES[n]
         )
         is_large = a.down == size and a.rows * inner * size > _WORTH_PACKING
         packs_a = is_large and out.columns >= _REUSES_WORTH_PACKING

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gpunn.engines.numba.machine import VECTOR_BYTES
 from gpunn.engines.numba.native.instructions import jit, opaque, prefetch, record, transpose_tile
 from gpunn.engines.numba.native.vectors import (
     load,
@@ -35,8 +36,27 @@ _AHEAD = 12  # lines that are asked for before they are copied
 
 
 @jit
-def _add_lines(sums: Any, a: int, down: int, across: int, b: int, b_pitch: int, fours: int) -> Any:
-    """Four lines of b a turn, so that the loop is little but loads and multiply-adds.
+def _add_lines(sums: Any, a: int, down: int, across: int, rows: int, b: int, b_pitch: int, lines: int) -> Any:
+    """Add a tile to `sums`, which stay in registers: six rows of a, by one vector's columns of b."""
+    last = rows - 1  # a tile with fewer rows repeats this one
+    row_1, row_2, row_3, row_4 = min(1, last), min(2, last), min(3, last), min(4, last)
+    sum_0, sum_1, sum_2, sum_3, sum_4, sum_5 = sums
+    for _ in range(lines):
+        line = load(b, sum_0)
+        sum_0 = multiply_add(load_repeated(a, line), line, sum_0)
+        sum_1 = multiply_add(load_repeated(a + row_1 * down, line), line, sum_1)
+        sum_2 = multiply_add(load_repeated(a + row_2 * down, line), line, sum_2)
+        sum_3 = multiply_add(load_repeated(a + row_3 * down, line), line, sum_3)
+        if rows > 4:
+            sum_4 = multiply_add(load_repeated(a + row_4 * down, line), line, sum_4)
+            sum_5 = multiply_add(load_repeated(a + last * down, line), line, sum_5)
+        a, b = opaque(a + across), opaque(b + b_pitch)
+    return sum_0, sum_1, sum_2, sum_3, sum_4, sum_5
+
+
+@jit
+def _add_fours(sums: Any, a: int, down: int, across: int, b: int, b_pitch: int, fours: int) -> Any:
+    """The same for a whole tile, four lines of b a turn, which leaves little but loads and multiply-adds.
 
     `opaque` keeps LLVM from giving each address a register of its own, of which it would run out.
     """
@@ -51,35 +71,6 @@ def _add_lines(sums: Any, a: int, down: int, across: int, b: int, b_pitch: int, 
             sum_4 = multiply_add(load_repeated(top + 4 * down, line), line, sum_4)
             sum_5 = multiply_add(load_repeated(top + 5 * down, line), line, sum_5)
         a, b = opaque(a + 4 * across), opaque(b + 4 * b_pitch)
-    return sum_0, sum_1, sum_2, sum_3, sum_4, sum_5
-
-
-@jit
-def _tile(
-    zero: Any, size: int, a: int, down: int, across: int, rows: int, b: int, b_pitch: int, inner: int
-) -> Any:
-    """Six rows of a, by one vector's columns of b. The sums stay in registers."""
-    sums, fours = (zero, zero, zero, zero, zero, zero), inner // 4 if rows == TILE_ROWS else 0
-    # One of a's strides is `size`. As a constant, it costs the loop nothing.
-    if down == size:
-        sums = _add_lines(sums, a, size, across, b, b_pitch, fours)
-    else:
-        sums = _add_lines(sums, a, down, size, b, b_pitch, fours)
-
-    a, b = a + 4 * fours * across, b + 4 * fours * b_pitch
-    last = rows - 1  # a tile with fewer rows repeats this one
-    row_1, row_2, row_3, row_4 = min(1, last), min(2, last), min(3, last), min(4, last)
-    sum_0, sum_1, sum_2, sum_3, sum_4, sum_5 = sums
-    for _ in range(inner - 4 * fours):
-        line = load(b, zero)
-        sum_0 = multiply_add(load_repeated(a, zero), line, sum_0)
-        sum_1 = multiply_add(load_repeated(a + row_1 * down, zero), line, sum_1)
-        sum_2 = multiply_add(load_repeated(a + row_2 * down, zero), line, sum_2)
-        sum_3 = multiply_add(load_repeated(a + row_3 * down, zero), line, sum_3)
-        if rows > 4:
-            sum_4 = multiply_add(load_repeated(a + row_4 * down, zero), line, sum_4)
-            sum_5 = multiply_add(load_repeated(a + last * down, zero), line, sum_5)
-        a, b = opaque(a + across), opaque(b + b_pitch)
     return sum_0, sum_1, sum_2, sum_3, sum_4, sum_5
 
 
@@ -109,6 +100,7 @@ def product(dtype: Any, lanes: int) -> Any:
     size = np.dtype(dtype).itemsize
     panel, block_columns = lanes * size, BLOCK_WIDTH // size
     packed_line = TILE * size  # TILE_ROWS, rounded up to a vector
+    unrolls = panel > VECTOR_BYTES  # one register's sums wait for each other, however short the loop
 
     def op(arguments: int, step: int) -> None:
         p = record(arguments, PRODUCT)
@@ -138,7 +130,16 @@ def product(dtype: Any, lanes: int) -> Any:
                         out = p.out + first_row * p.pitch + (first_column + column) * size
                         for row in range(TILE_ROWS):
                             prefetch(out + row * p.pitch)
-                        sums = _tile(zero, size, a, p.a_down, across, rows, b_panel, b_pitch, inner)
+                        sums, done = (zero, zero, zero, zero, zero, zero), 0
+                        if unrolls and rows == TILE_ROWS:
+                            # One of a's strides is `size`. As a constant, it costs the loop nothing.
+                            done, near = inner // 4 * 4, np.int64(size)
+                            if p.a_down == size:
+                                sums = _add_fours(sums, a, near, across, b_panel, b_pitch, inner // 4)
+                            else:
+                                sums = _add_fours(sums, a, p.a_down, near, b_panel, b_pitch, inner // 4)
+                        rest_a, rest_b = a + done * across, b_panel + done * b_pitch
+                        sums = _add_lines(sums, rest_a, p.a_down, across, rows, rest_b, b_pitch, inner - done)
                         adds, left = p.adds or first_inner, columns - column
                         _put(out, sums[0], left, adds)
                         if rows > 1:
