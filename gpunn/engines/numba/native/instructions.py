@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numba
@@ -67,23 +67,28 @@ def call(context: Any, function: Any, first: Any, second: Any) -> Any:
 def transpose_tile(
     context: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any, like: Any
 ) -> Any:
-    """Turn a TILE × TILE block in registers. Addresses and pitches are in bytes."""
+    """Turn a TILE × TILE block in registers. Addresses and pitches are in bytes.
+
+    Moving a number to the other half of a register is slow. So the loads put each in the half where it will
+    end, and the halves are then turned as two 4 × 4 blocks.
+    """
 
     def emit(c: Any, b: Any, s: Any, a: Any) -> None:
-        vector, half = ir.VectorType(a[4].type, TILE), TILE // 2
+        def line(start: Any, pitch: Any, i: int, lanes: int) -> Any:
+            kind = ir.VectorType(a[4].type, lanes)
+            return b.inttoptr(b.add(start, b.mul(pitch, _I64(i))), kind.as_pointer())
 
-        def line(start: Any, pitch: Any, i: int) -> Any:
-            return b.inttoptr(b.add(start, b.mul(pitch, _I64(i))), vector.as_pointer())
+        def pick(x: Any, y: Any, lanes: Iterable[int]) -> Any:
+            return b.shuffle_vector(x, y, ir.Constant(ir.VectorType(I32, TILE), list(lanes)))
 
-        zips = [
-            ir.Constant(ir.VectorType(I32, TILE), [first + i // 2 + i % 2 * TILE for i in range(TILE)])
-            for first in (0, half)
-        ]
-        lines = [b.load(line(a[0], a[1], i), align=1) for i in range(TILE)]
-        for _ in range(TILE.bit_length() - 1):
-            lines = [b.shuffle_vector(lines[i], lines[i + half], mask) for i in range(half) for mask in zips]
-        for i, values in enumerate(lines):
-            b.store(values, line(a[2], a[3], i), align=1)
+        zips = (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)
+        for side in range(2):
+            halves = [b.load(b.gep(line(a[0], a[1], i, 4), [I32(side)]), align=1) for i in range(TILE)]
+            lines = [pick(halves[i], halves[i + 4], range(TILE)) for i in range(4)]
+            for _ in range(2):
+                lines = [pick(lines[i], lines[i + 2], lanes) for i in range(2) for lanes in zips]
+            for i, values in enumerate(lines):
+                b.store(values, line(a[2], a[3], 4 * side + i, TILE), align=1)
 
     return types.void(*[types.int64] * 4, like), emit
 

@@ -168,9 +168,11 @@ def transpose(dtype: Any) -> Any:
 
     def op(arguments: int, step: int) -> None:
         t = record(arguments, TRANSPOSE)
+        source_pitch, pitch = t.source_pitch, t.pitch
         for i in range(0, t.rows, TILE):
-            for j in range(0, t.columns, TILE):
-                source, out = t.source + j * t.source_pitch + i * size, t.out + i * t.pitch + j * size
-                transpose_tile(source, t.source_pitch, out, t.pitch, dtype(0))
+            source, out = t.source + i * size, t.out + i * pitch
+            for _ in range(0, t.columns, TILE):
+                transpose_tile(source, source_pitch, out, pitch, dtype(0))
+                source, out = opaque(source + TILE * source_pitch), opaque(out + TILE * size)
 
     return op
