@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpunn.engines.numba import compiler, records
-from gpunn.engines.numba.machine import VECTOR_BYTES
-from gpunn.engines.numba.records import BLOCK_WIDTH, CACHE_LINE, PACKED_ROWS, TILE, TILE_ROWS
+from gpunn.engines.numba.machine import BLOCK_WIDTH, VECTOR_BYTES
+from gpunn.engines.numba.records import CACHE_LINE, PACKED_ROWS, TILE, TILE_ROWS
 from gpunn.engines.numba.sources import hand_written
 from gpunn.engines.numpy.calls import aligned_zeros
 from gpunn.layers.parameters import Array
@@ -18,7 +18,7 @@ from gpunn.layers.parameters import Array
 # The cycles that a line of a tile takes, by the registers across it. Only AVX-512 has enough for four.
 _TILE_CYCLES = {4: 12, 2: 6, 1: 4} if VECTOR_BYTES == 64 else {2: 6, 1: 4}
 _WIDEST_TILE = max(_TILE_CYCLES) * VECTOR_BYTES
-_BLOCK_INNER = 264  # with `BLOCK_WIDTH`, a block of b fills half of a small second-level cache
+_BLOCK_INNER = 264  # with `BLOCK_WIDTH`, a block of b fills half of the second-level cache
 _WORTH_PACKING = 1 << 17  # bytes of an operand, and below, the rows or columns that reuse it
 _REUSES_WORTH_PACKING = 64
 _SLIGHT = 1 << 12  # numbers in a
@@ -99,7 +99,7 @@ class Products:
             widths, key=lambda n: math.ceil(out.columns * size / (n * VECTOR_BYTES)) * _TILE_CYCLES[n]
         )
         is_large = a.down == size and a.rows * inner * size > _WORTH_PACKING
-        packs_a = is_large and out.columns >= _REUSES_WORTH_PACKING
+        packs_a = is_large and out.columns >= _REUSES_WORTH_PACKING and out.columns * size > _WIDEST_TILE
         packs_b = inner * out.columns * size > _WORTH_PACKING and out.rows >= _REUSES_WORTH_PACKING
         return Call.of(
             hand_written("product", "product", self._dtype, registers * VECTOR_BYTES // size),

@@ -15,6 +15,8 @@ with contextlib.suppress(RuntimeError):  # on some systems LLVM knows only the n
 
 # Where registers are narrower, as on ARM, LLVM takes two for a vector.
 VECTOR_BYTES = 64 if "+avx512f" in FEATURES else 32
+# The bytes across the part of `b` that a product works on at a time. CPUs with AVX-512 have larger caches.
+BLOCK_WIDTH = 2048 if VECTOR_BYTES == 64 else 1024
 
 
 @cache

@@ -55,4 +55,3 @@ TILE = 8  # the side of the squares in which matrices are transposed
 TILE_ROWS = 6  # of the part of a product that is summed in registers
 MASK_BITS = 64  # the lines of `b` that a skipping product works on at a time
 PACKED_ROWS = 48  # of `a`, that a product copies at a time
-BLOCK_WIDTH = 1024  # of the part of `b` that it works on at a time

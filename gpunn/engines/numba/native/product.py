@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.engines.numba.machine import VECTOR_BYTES
+from gpunn.engines.numba.machine import BLOCK_WIDTH, VECTOR_BYTES
 from gpunn.engines.numba.native.instructions import jit, opaque, prefetch, record, transpose_tile
 from gpunn.engines.numba.native.vectors import (
     load,
@@ -22,7 +22,6 @@ from gpunn.engines.numba.native.vectors import (
     zeros,
 )
 from gpunn.engines.numba.records import (
-    BLOCK_WIDTH,
     CACHE_LINE,
     PACKED_ROWS,
     PRODUCT,
@@ -39,16 +38,17 @@ _AHEAD = 12  # lines that are asked for before they are copied
 def _add_lines(sums: Any, a: int, down: int, across: int, rows: int, b: int, b_pitch: int, lines: int) -> Any:
     """Add a tile to `sums`, which stay in registers: six rows of a, by one vector's columns of b."""
     last = rows - 1  # a tile with fewer rows repeats this one
-    row_1, row_2, row_3, row_4 = min(1, last), min(2, last), min(3, last), min(4, last)
+    row_1, row_3 = min(1, last), min(3, last)
     sum_0, sum_1, sum_2, sum_3, sum_4, sum_5 = sums
     for _ in range(lines):
         line = load(b, sum_0)
         sum_0 = multiply_add(load_repeated(a, line), line, sum_0)
         sum_1 = multiply_add(load_repeated(a + row_1 * down, line), line, sum_1)
-        sum_2 = multiply_add(load_repeated(a + row_2 * down, line), line, sum_2)
-        sum_3 = multiply_add(load_repeated(a + row_3 * down, line), line, sum_3)
+        if rows > 2:
+            sum_2 = multiply_add(load_repeated(a + 2 * down, line), line, sum_2)
+            sum_3 = multiply_add(load_repeated(a + row_3 * down, line), line, sum_3)
         if rows > 4:
-            sum_4 = multiply_add(load_repeated(a + row_4 * down, line), line, sum_4)
+            sum_4 = multiply_add(load_repeated(a + 4 * down, line), line, sum_4)
             sum_5 = multiply_add(load_repeated(a + last * down, line), line, sum_5)
         a, b = opaque(a + across), opaque(b + b_pitch)
     return sum_0, sum_1, sum_2, sum_3, sum_4, sum_5
@@ -128,8 +128,10 @@ def product(dtype: Any, lanes: int) -> Any:
                     rows, b_panel = min(TILE_ROWS, p.rows - first_row), b
                     for column in range(0, columns, lanes):
                         out = p.out + first_row * p.pitch + (first_column + column) * size
-                        for row in range(TILE_ROWS):
-                            prefetch(out + row * p.pitch)
+                        if p.packed_b:  # then `out` is large too, and has left the cache
+                            for row in range(TILE_ROWS):
+                                for at in range(0, panel, CACHE_LINE):
+                                    prefetch(out + row * p.pitch + at)
                         sums, done = (zero, zero, zero, zero, zero, zero), 0
                         if unrolls and rows == TILE_ROWS:
                             # One of a's strides is `size`. As a constant, it costs the loop nothing.
