@@ -38,8 +38,8 @@ class IdleEngine:
         for copy, table in zip(self._uploaded, tables, strict=True):
             copy[...] = table
 
-    def meanwhile(self, work: Callable[[], None]) -> None:
-        self._work.append(work)
+    def meanwhile(self, plan_next: Callable[[], Any]) -> None:
+        self._work.append(plan_next)
 
     def run(self, first_step: int, n_steps: int) -> None:
         self.launches.append(time.thread_time())

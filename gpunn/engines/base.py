@@ -29,8 +29,8 @@ class Engine(ABC):
     def totals(self) -> Array:
         """The sums since the epoch began, (M, `Total`), on the host."""
 
-    def meanwhile(self, work: Callable[[], None]) -> None:  # noqa: B027
-        """Host work to do before `totals` returns, if it costs this epoch nothing; else it is dropped."""
+    def meanwhile(self, plan_next: Callable[[], Epoch | None]) -> None:  # noqa: B027
+        """Call it before `totals` returns, if that costs this epoch nothing; else drop it."""
 
     def wait(self) -> None:  # noqa: B027
         """Until the device has done what it was given."""

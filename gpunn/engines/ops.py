@@ -170,6 +170,10 @@ class Order:
         """The row of the data at each place, −1 for padding."""
         return self.spread(lambda model: self.rows[self.walks[model, Walk.ROWS]], np.int32(-1))
 
+    def leave_out(self, models: Array) -> None:
+        self.walks[models, Walk.COUNT] = 0
+        vars(self).pop("resolved", None)
+
 
 @dataclass
 class Epoch:

@@ -89,11 +89,12 @@ class Planner:
         self._latest = planned
         return planned
 
-    def plan_ahead(self) -> None:
+    def plan_ahead(self) -> Epoch | None:
         """It touches no fit and nothing that the engine reads, so another thread may run it."""
         assert self._latest is not None
         if (self._epochs < self._last_epochs)[self._latest.running].any():
             self._ahead = self._plan(self._latest.running, self._latest.rates)
+        return self._ahead.epoch if self._ahead else None
 
     def _plan(self, running: Array, rates: Array) -> PlannedEpoch:
         shuffles = np.zeros((len(self.shufflers), self._batches.length), np.int32)
@@ -159,7 +160,7 @@ def fill_step_columns(plan: Array, stack: Stack, rate: Array, step: Array, dropo
 
 def _leave_out(planned: PlannedEpoch, models: Array) -> None:
     epoch = planned.epoch
-    epoch.order.walks[models, Walk.COUNT] = 0
+    epoch.order.leave_out(models)
     epoch.plan[:, models, Plan.INVERSE_BATCH_WEIGHT] = epoch.plan[:, models, Plan.LOSS_WEIGHT] = 0
     if epoch.weights is not None:
         epoch.weights[:, models] = 0

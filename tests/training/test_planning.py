@@ -5,6 +5,7 @@ import pytest
 from sklearn.base import clone
 
 import gpunn
+from gpunn.engines.numba.engine import Compiled
 from gpunn.engines.numpy.eager import EagerCpu
 from gpunn.training.fit import ModelFit
 from gpunn.training.plan import Planner
@@ -38,6 +39,25 @@ def test_stops_and_new_rates_reach_a_plan_that_was_made_ahead(weights, planning_
         assert_close(model.coefs_, expected.coefs_)
         assert_close(model.loss_curve_, expected.loss_curve_)
         assert model.network_._state.steps == expected.network_._state.steps
+
+
+def test_a_spare_core_prepares_the_rows_of_a_stack_in_which_a_model_stops(monkeypatch):
+    monkeypatch.setattr("gpunn.engines.numba.engine.thread_count", lambda: 64)
+    monkeypatch.setattr("gpunn.engines.numba.engine._ROWS_WORTH_A_THREAD", 1)
+    arrived, start = [], Compiled.start_epoch
+
+    def note(engine, epoch):
+        was_ready = "resolved" in vars(epoch.order)
+        arrived.append((was_ready, (epoch.order.resolved >= 0).sum(axis=(0, 2)).tolist()))
+        start(engine, epoch)
+
+    monkeypatch.setattr(Compiled, "start_epoch", note)
+    models = [gpunn.MLPRegressor(**BASE | REFERENCE | {"max_iter": epochs}) for epochs in (2, 4)]
+    alone = [clone(model).fit(X, Y) for model in models]
+    stack = gpunn.fit_together([model.set_params(engine="compiled") for model in models], X, Y)
+    assert arrived == [(False, [50, 50]), (True, [50, 50]), (False, [0, 50]), (True, [0, 50])]
+    for model, expected in zip(stack, alone):
+        assert_close(model.coefs_, expected.coefs_)
 
 
 def test_between_two_epochs_nothing_is_planned_and_one_model_is_visited(planning_ahead, monkeypatch):

@@ -16,13 +16,13 @@ from gpunn.layers.architecture import Array
 class GpuEngine(Engine):
     def __init__(self, task: Task) -> None:
         self.feed = StreamedFeed(task) if task.window_bytes else DeviceFeed(task)
-        self._host_work: list[Callable[[], None]] = []
+        self._host_work: list[Callable[[], object]] = []
 
     def start_epoch(self, epoch: Epoch) -> None:
         self.feed.start_epoch(epoch)
 
-    def meanwhile(self, work: Callable[[], None]) -> None:
-        self._host_work.append(work)
+    def meanwhile(self, plan_next: Callable[[], Epoch | None]) -> None:
+        self._host_work.append(plan_next)
 
     def wait(self) -> None:
         cupy.cuda.get_current_stream().synchronize()

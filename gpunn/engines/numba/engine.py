@@ -139,9 +139,13 @@ class Compiled(Engine):
                 helper.result()
         self._helping = []
 
-    def meanwhile(self, work: Callable[[], None]) -> None:
+    def meanwhile(self, plan_next: Callable[[], Epoch | None]) -> None:
+        def prepare() -> None:
+            if epoch := plan_next():
+                _ = epoch.order.resolved  # it is kept for `start_epoch`
+
         if self._has_spare_core:
-            self._host_work.append(self._threads().submit(work))
+            self._host_work.append(self._threads().submit(prepare))
 
     def totals(self) -> Array:
         while self._host_work:

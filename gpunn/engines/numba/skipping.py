@@ -8,7 +8,7 @@ from gpunn.engines.numba import machine, records
 from gpunn.engines.numba.calls import Call, Matrix, Memory, round_up
 from gpunn.engines.numba.sources import hand_written
 
-# The sizes below suit AVX2, which is also the only kind of CPU on which this was measured to be faster.
+# The sizes below suit AVX2. With AVX-512 it measured no faster than the plain product, and ARM is untried.
 SUITS_CPU = "+avx2" in machine.FEATURES and machine.VECTOR_BYTES == 32
 _LEAST_BYTES, _LEAST_ROWS = 1 << 17, 32  # of Θ, and of a thread's batch: with less, the copies cost too much
 _MOST_PERCENT = 62  # of h that is not zero
