@@ -47,7 +47,8 @@ class Predictor:
     def __init__(self, states: Sequence[State]) -> None:
         self.states = states
         self.architecture, self.dtype = states[0].architecture, states[0].parameters.dtype
-        self._output = self.architecture.objective.output
+        objective = self.architecture.objective
+        self._output, self._classifies = objective.output, objective.classifies
         quantiles = self.architecture.loss_parameter
         self._quantile_ranks = (
             np.argsort(np.argsort(quantiles)).tolist() if isinstance(quantiles, tuple) else None
@@ -135,6 +136,8 @@ class Predictor:
     ) -> Array:
         """`finish` turns each chunk's logits (M, K, B), or hidden layer, into rows of the result."""
         device, count = self.device_for(device_name, X), X.shape[0]
+        if count == 1 and device is CPU and type(X) is np.ndarray and not layer:
+            return self._map_row(X, finish, first_row)
         step: Any = steps.HiddenValues(layer) if layer else steps.prediction
         result: Array = None
         not_finite: list[int] = []
@@ -158,16 +161,30 @@ class Predictor:
             else:
                 fill(0, count)
         if not_finite:
-            warn(
-                f"The prediction for row {min(not_finite)} is not finite: the network overflowed in "
-                f"{self.dtype}. Check that row for values far beyond those that it was trained on.",
-                RuntimeWarning,
-            )
+            self._warn_of_overflow(min(not_finite))
         return result
+
+    def _map_row(self, row: Array, finish: Callable[[Array], Array], number: int) -> Array:
+        """Working in chunks would take a fifth of one row's time."""
+        check_finite("X", row, self.dtype, number)
+        with np.errstate(all="ignore"):
+            logits = self.row_logits(row)
+            result = finish(logits)
+            overflowed = self._first_not_finite(logits, result) is not None
+        if overflowed:
+            self._warn_of_overflow(number)
+        return result.copy()
+
+    def _warn_of_overflow(self, row: int) -> None:
+        warn(
+            f"The prediction for row {row} is not finite: the network overflowed in "
+            f"{self.dtype}. Check that row for values far beyond those that it was trained on.",
+            RuntimeWarning,
+        )
 
     def _first_not_finite(self, values: Array, rows: Array) -> int | None:
         """A class is chosen even from logits that are NaN, so those are looked at too."""
-        checked = values if self.architecture.objective.classifies else rows
+        checked = values if self._classifies else rows
         if math.isfinite(np.vdot(checked, checked) if checked.size <= 1024 else checked.sum()):
             return None
         is_finite = to_host(np.isfinite(checked))

@@ -226,3 +226,21 @@ def test_advice_is_only_what_would_help():
     with pytest.raises(ValueError, match="Use partial_fit"):
         model.fit(X, LABELS % 2)
     assert model.partial_fit(X, LABELS % 2).t_ == 240
+
+
+@pytest.mark.parametrize("method", ["predict", "predict_proba"])
+def test_rows_predicted_one_at_a_time_are_those_of_a_batch(method):
+    predict = getattr(classifier(standardize=True, precision="float64").fit(X, LABELS), method)
+    assert_close(np.concatenate([predict(row[None]) for row in X]), predict(X))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_the_row_that_is_infinite_or_overflows_is_named(rows):
+    model, x = classifier(activation="identity", precision="float64").fit(X, LABELS), X[:rows].copy()
+    model.coefs_[0] *= 1e10
+    x[-1] = 1e305
+    with pytest.warns(RuntimeWarning, match=f"row {rows - 1} is not finite"):
+        model.predict(x)
+    x[-1, 2] = np.inf
+    with pytest.raises(ValueError, match=f"row {rows - 1}, column 2"):
+        model.predict(x)

@@ -55,7 +55,7 @@ def _add_lines(sums: Any, a: int, down: int, across: int, rows: int, b: int, b_p
 
 
 @jit
-def _add_fours(sums: Any, a: int, down: int, across: int, b: int, b_pitch: int, fours: int) -> Any:
+def _add_fours(sums: Any, a: int, down: Any, across: Any, b: int, b_pitch: int, fours: int) -> Any:
     """The same for a whole tile, four lines of b a turn, which leaves little but loads and multiply-adds.
 
     `opaque` keeps LLVM from giving each address a register of its own, of which it would run out.
