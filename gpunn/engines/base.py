@@ -30,7 +30,7 @@ class Engine(ABC):
         """The sums since the epoch began, (M, `Total`), on the host."""
 
     def meanwhile(self, plan_next: Callable[[], Epoch | None]) -> None:  # noqa: B027
-        """Call it before `totals` returns, if that costs this epoch nothing; else drop it."""
+        """Plan the next epoch before `totals` returns, but only if that does not slow this one."""
 
     def wait(self) -> None:  # noqa: B027
         """Until the device has done what it was given."""

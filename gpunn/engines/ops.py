@@ -171,6 +171,7 @@ class Order:
         return self.spread(lambda model: self.rows[self.walks[model, Walk.ROWS]], np.int32(-1))
 
     def leave_out(self, models: Array) -> None:
+        """Give these models no rows, and forget any that were looked up ahead."""
         self.walks[models, Walk.COUNT] = 0
         vars(self).pop("resolved", None)
 

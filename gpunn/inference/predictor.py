@@ -165,7 +165,7 @@ class Predictor:
         return result
 
     def _map_row(self, row: Array, finish: Callable[[Array], Array], number: int) -> Array:
-        """Working in chunks would take a fifth of one row's time."""
+        """`map` for one NumPy row on the CPU, where splitting into chunks would be a fifth of the time."""
         check_finite("X", row, self.dtype, number)
         with np.errstate(all="ignore"):
             logits = self.row_logits(row)

@@ -21,7 +21,7 @@ _WIDEST_TILE = max(_TILE_CYCLES) * VECTOR_BYTES
 _BLOCK_INNER = 264  # with `BLOCK_WIDTH`, a block of b fills half of the second-level cache
 _WORTH_PACKING = 1 << 17  # bytes of an operand, and below, the rows or columns that reuse it
 _REUSES_WORTH_PACKING = 64
-_SLIGHT = 1 << 12  # numbers in a
+_SMALL_OPERAND = 1 << 12  # elements
 
 
 def address(array: Array) -> int:
@@ -50,7 +50,7 @@ class Matrix(NamedTuple):
 class Call(NamedTuple):
     source: str
     arguments: list[int]
-    condition: int = 0  # the address of a flag, without which the call is left out
+    condition: int = 0  # the address of a flag that must be set for the call to run, or 0 to always run it
 
     @classmethod
     def of(cls, op: str, record: np.dtype[np.void], /, **arguments: int) -> Call:
@@ -92,9 +92,9 @@ class Products:
     def multiply(self, a: Matrix, b: Matrix, out: Matrix, adds: bool = False) -> Call:
         """`b` comes from `Memory.matrix`, and the rows of `out` are contiguous."""
         size, inner = self._dtype.itemsize, a.columns
-        # Each width takes a second to compile, which a small gradient of a few outputs is not worth.
-        is_slight = not a.is_parameter and a.rows * inner < _SLIGHT
-        widths = [n for n in _TILE_CYCLES if n > 1 or not is_slight]
+        # Each tile width takes a second to compile, so a small gradient does without the narrowest.
+        is_small_gradient = not a.is_parameter and a.rows * inner < _SMALL_OPERAND
+        widths = [n for n in _TILE_CYCLES if n > 1 or not is_small_gradient]
         registers = min(
             widths, key=lambda n: math.ceil(out.columns * size / (n * VECTOR_BYTES)) * _TILE_CYCLES[n]
         )

@@ -142,7 +142,7 @@ class Compiled(Engine):
     def meanwhile(self, plan_next: Callable[[], Epoch | None]) -> None:
         def prepare() -> None:
             if epoch := plan_next():
-                _ = epoch.order.resolved  # it is kept for `start_epoch`
+                _ = epoch.order.resolved  # looks the rows up, and caches them for `start_epoch`
 
         if self._has_spare_core:
             self._host_work.append(self._threads().submit(prepare))

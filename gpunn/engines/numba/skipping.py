@@ -11,7 +11,7 @@ from gpunn.engines.numba.sources import hand_written
 # The sizes below suit AVX2. With AVX-512 it measured no faster than the plain product, and ARM is untried.
 SUITS_CPU = "+avx2" in machine.FEATURES and machine.VECTOR_BYTES == 32
 _LEAST_BYTES, _LEAST_ROWS = 1 << 17, 32  # of Θ, and of a thread's batch: with less, the copies cost too much
-_MOST_PERCENT = 62  # of h that is not zero
+_MOST_PERCENT = 62  # skipping pays while less than this much of h is nonzero
 _PANEL = 256  # bytes: the eight registers that hold a row's sums
 
 
@@ -22,7 +22,7 @@ def may_pay(theta: Matrix, rows: int) -> bool:
 
 
 class Choice:
-    """Between skipping and plain calls, for one thread's rows of one h."""
+    """Chooses the skipping or the plain product, in each batch, from one thread's rows of a layer's h."""
 
     def __init__(self, memory: Memory, h: Matrix, theta: Matrix) -> None:
         self._skips = memory.zeros(records.LINE, np.int64)
@@ -42,6 +42,7 @@ class Choice:
         )
 
     def between(self, skipping: list[Call], plain: list[Call]) -> list[Call]:
+        """Both lists of calls, each to run only where `decide` has chosen it."""
         ways = (self._skips, skipping), (self._plain, plain)
         return [call._replace(condition=flag) for flag, calls in ways for call in calls]
 

@@ -139,7 +139,7 @@ class NumpyOps:
         match operand:
             case Value():
                 return self.array(operand)
-            case Vector() if self.do.order == "F":  # for prediction, so the parameters do not change
+            case Vector() if self.do.order == "F":  # may copy, which is safe as this order never trains
                 return np.asfortranarray(self._parameters[operand.parameter])
             case Vector():
                 return self._parameters[operand.parameter]

@@ -55,8 +55,8 @@ def _add_lines(sums: Any, a: int, down: int, across: int, rows: int, b: int, b_p
 
 
 @jit
-def _add_fours(sums: Any, a: int, down: Any, across: Any, b: int, b_pitch: int, fours: int) -> Any:
-    """The same for a whole tile, four lines of b a turn, which leaves little but loads and multiply-adds.
+def _add_unrolled(sums: Any, a: int, down: Any, across: Any, b: int, b_pitch: int, fours: int) -> Any:
+    """`_add_lines` for a full tile, unrolled four times, which leaves little but loads and multiply-adds.
 
     `opaque` keeps LLVM from giving each address a register of its own, of which it would run out.
     """
@@ -100,7 +100,7 @@ def product(dtype: Any, lanes: int) -> Any:
     size = np.dtype(dtype).itemsize
     panel, block_columns = lanes * size, BLOCK_WIDTH // size
     packed_line = TILE * size  # TILE_ROWS, rounded up to a vector
-    unrolls = panel > VECTOR_BYTES  # one register's sums wait for each other, however short the loop
+    unrolls = panel > VECTOR_BYTES  # a tile one register wide is bound by latency, and would gain nothing
 
     def op(arguments: int, step: int) -> None:
         p = record(arguments, PRODUCT)
@@ -135,11 +135,11 @@ def product(dtype: Any, lanes: int) -> Any:
                         sums, done = (zero, zero, zero, zero, zero, zero), 0
                         if unrolls and rows == TILE_ROWS:
                             # One of a's strides is `size`. As a constant, it costs the loop nothing.
-                            done, near = inner // 4 * 4, np.int64(size)
+                            done, unit = inner // 4 * 4, np.int64(size)
                             if p.a_down == size:
-                                sums = _add_fours(sums, a, near, across, b_panel, b_pitch, inner // 4)
+                                sums = _add_unrolled(sums, a, unit, across, b_panel, b_pitch, inner // 4)
                             else:
-                                sums = _add_fours(sums, a, p.a_down, near, b_panel, b_pitch, inner // 4)
+                                sums = _add_unrolled(sums, a, p.a_down, unit, b_panel, b_pitch, inner // 4)
                         rest_a, rest_b = a + done * across, b_panel + done * b_pitch
                         sums = _add_lines(sums, rest_a, p.a_down, across, rows, rest_b, b_pitch, inner - done)
                         adds, left = p.adds or first_inner, columns - column

@@ -29,6 +29,7 @@ _SAMPLED_LINES = 7  # every so many; a prime, so as not to follow one column of 
 
 
 def count_zeros(dtype: Any) -> Any:
+    """Sample h, and set the flag `skips` if few enough of it are nonzero, or else the flag `plain`."""
     size, lanes = np.dtype(dtype).itemsize, REGISTER_LANES[dtype]
 
     def op(arguments: int, step: int) -> None:
