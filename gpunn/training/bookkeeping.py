@@ -2,12 +2,13 @@
 
 `ModelFit.end_epoch` decides everything, one model at a time. Most epochs cannot change what a model does
 next, so only the others are told at once; the rest catch up when the next epoch has been launched.
+If no model need be told at once, even working out the losses waits until then.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +44,19 @@ class Bookkeeper:
         self._is_urgent = np.array([fit.needs_next_result_at_once() for fit in fits])
         self._results: Results | None = None
         self._waiting: deque[int] = deque()
+        self._postponed: Callable[[], Results] | None = None
+
+    @property
+    def has_postponed(self) -> bool:
+        return self._postponed is not None
+
+    def can_postpone(self) -> bool:
+        """Whether the epoch under way leaves every model running at its rate, if none diverges."""
+        return not (self._is_urgent | np.isfinite(self.max_time))[self.running].any()
+
+    def postpone(self, results: Callable[[], Results]) -> None:
+        """They are worked out and taken in `catch_up`."""
+        self._postponed = results
 
     def take(self, results: Results) -> Array:
         """Returns which models have just had the epoch that they should keep."""
@@ -53,7 +67,6 @@ class Bookkeeper:
             self.seconds, self.epoch_seconds = self.seconds + ran * results.seconds, results.seconds
             is_valid = ran & np.isfinite(results.loss)
             urgent = ran & (self._is_urgent | ~is_valid | (self.seconds >= self.max_time))
-            urgent[ran.argmax()] = True  # the progress bar shows its loss
             if results.validation:
                 merit = np.where(self._watches_score, results.validation[1], -results.validation[0])
                 is_best = is_valid & self._keeps_best & (merit > self._best)
@@ -64,6 +77,9 @@ class Bookkeeper:
         return is_best
 
     def catch_up(self) -> None:
+        if self._postponed:
+            results, self._postponed = self._postponed(), None
+            self.take(results)
         while self._waiting:
             self._tell(self._waiting.popleft())
 

@@ -91,6 +91,9 @@ class DistributedLoop(Loop):
 
 
 class DistributedTrainer(Trainer):
+    # Planning and booking both sum over the ranks, which each must do at the same point.
+    _overlaps_epochs = False
+
     def __init__(self, fits: Sequence[ModelFit], device: Device, ranks: Ranks) -> None:
         self._ranks, self._all_reduce = ranks, all_reduce(ranks, device)
         super().__init__(fits, device)
@@ -106,6 +109,3 @@ class DistributedTrainer(Trainer):
 
     def _seconds_since(self, started: float) -> float:
         return float(max(self._ranks.gather(time.perf_counter() - started)))
-
-    def _plan_ahead(self) -> None:
-        """Planning sums the batches' weights over the ranks, which each must do at the same point."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from gpunn.engines.backend import choose_device
 from gpunn.engines.device import Device
@@ -66,7 +67,7 @@ class Loop:
             try:
                 while running := self._running(fits):
                     trainer.drop_stopped()
-                    trainer.run_epoch(self._bar.advance)
+                    trainer.run_epoch(partial(self._advance_bar, running[0]))
                     self._report(running)
                     self._between_epochs(trainer, fits)
             except KeyboardInterrupt:
@@ -131,9 +132,12 @@ class Loop:
     def _report(self, fits: Sequence[ModelFit]) -> None:
         for fit in fits:
             fit.print_lines()
-        progress = fits[0].state.progress
+
+    def _advance_bar(self, fit: ModelFit, rows: int) -> None:
+        progress = fit.state.progress
         if progress.history.loss:
             self._bar.show(progress.epochs, progress.history.loss[-1])
+        self._bar.advance(rows)
 
     def _any(self, flag: bool) -> bool:
         return flag

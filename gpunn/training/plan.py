@@ -31,6 +31,13 @@ class BatchSizes(NamedTuple):
     batches: Array  # (M,): those with any rows, whatever their weight
 
 
+class Counts(NamedTuple):
+    """What each model has behind it, (M,)."""
+
+    epochs: Array
+    steps: Array
+
+
 @dataclass
 class PlannedEpoch:
     epoch: Epoch
@@ -38,6 +45,7 @@ class PlannedEpoch:
         tuple[Array, dict[str, Any]]
     ]  # for each line of shuffles: the order, and the generator after it
     sizes: BatchSizes
+    before: Counts
     running: Array  # (M,)
     rates: Array  # (M,): those that it was planned for
     rows: Array  # (M,): in the whole epoch
@@ -57,9 +65,7 @@ class Planner:
         self._dropout_seeds = np.array([fit.run.dropout_seed for fit in fits])
         self._is_weighted = bool(self._total(batches.weighted))
         self._share_shufflers(fits)
-        # Where the models will stand when the latest epoch that was handed out has ended.
-        self._epochs = np.array([fit.state.progress.epochs for fit in fits])
-        self._steps = np.array([fit.state.steps for fit in fits])
+        self._at_start = Counts(*np.array([(fit.state.progress.epochs, fit.state.steps) for fit in fits]).T)
         self._latest: PlannedEpoch | None = None
         self._ahead: PlannedEpoch | None = None
         self._unweighted_sizes: BatchSizes | None = None
@@ -74,27 +80,32 @@ class Planner:
             if line == len(self.shufflers):
                 self.shufflers.append(Shuffler(*arguments))
 
-    def next_epoch(self, running: Array, rates: Array, clock: tuple[Array, float]) -> PlannedEpoch:
+    def next_epoch(self, running: Array, rates: Array) -> PlannedEpoch:
+        """It may have been planned ahead: `revise` it unless `running` and `rates` are as they were."""
+        self._latest, self._ahead = self._ahead or self._plan(running, rates), None
+        return self._latest
+
+    def revise(self, planned: PlannedEpoch, running: Array, rates: Array, clock: tuple[Array, float]) -> None:
         """`clock` is each model's seconds so far, and those of the last epoch."""
-        planned, self._ahead = self._ahead or self._plan(running, rates), None
         if (stopped := planned.running & ~running).any():
             _leave_out(planned, np.flatnonzero(stopped))
         if np.isfinite(self._time_to_anneal).any() or (planned.rates != rates)[running].any():
             planned.rates = rates.copy()
             self._fill_rates(planned, clock)
-        self._epochs, self._steps = (
-            self._epochs + running,
-            self._steps + running * planned.sizes.steps_taken[-1],
-        )
-        self._latest = planned
-        return planned
 
     def plan_ahead(self) -> Epoch | None:
         """It touches no fit and nothing that the engine reads, so another thread may run it."""
         assert self._latest is not None
-        if (self._epochs < self._last_epochs)[self._latest.running].any():
+        if (self._after_latest().epochs < self._last_epochs)[self._latest.running].any():
             self._ahead = self._plan(self._latest.running, self._latest.rates)
         return self._ahead.epoch if self._ahead else None
+
+    def _after_latest(self) -> Counts:
+        """Where the models will stand when the latest epoch that was handed out has ended."""
+        if self._latest is None:
+            return self._at_start
+        (epochs, steps), running = self._latest.before, self._latest.running
+        return Counts(epochs + running, steps + running * self._latest.sizes.steps_taken[-1])
 
     def _plan(self, running: Array, rates: Array) -> PlannedEpoch:
         shuffles = np.zeros((len(self.shufflers), self._batches.length), np.int32)
@@ -109,7 +120,7 @@ class Planner:
         np.multiply(sizes.inverse_weight, running, out=epoch.plan[..., Plan.INVERSE_BATCH_WEIGHT])
         np.multiply(sizes.loss_weight, running, out=epoch.plan[..., Plan.LOSS_WEIGHT])
         rows = sizes.rows.sum(axis=0) * running, sizes.rows.sum(axis=1, where=running)
-        planned = PlannedEpoch(epoch, draws, sizes, running.copy(), rates.copy(), *rows)
+        planned = PlannedEpoch(epoch, draws, sizes, self._after_latest(), running.copy(), rates.copy(), *rows)
         self._fill_rates(planned, clock=None)
         return planned
 
@@ -131,17 +142,17 @@ class Planner:
 
     def _fill_rates(self, planned: PlannedEpoch, clock: tuple[Array, float] | None) -> None:
         """The columns that follow from the learning rates, and from how many steps each model has taken."""
-        plan, rate = planned.epoch.plan, planned.rates
-        count = np.maximum(planned.sizes.steps_taken + self._steps, 1)
+        plan, rate, before = planned.epoch.plan, planned.rates, planned.before
+        count = np.maximum(planned.sizes.steps_taken + before.steps, 1)
         if self._is_cosine.any():
             share = np.arange(len(plan))[:, None] / planned.sizes.batches
-            position = (self._epochs + share) / self._last_epochs
+            position = (before.epochs + share) / self._last_epochs
             if clock:
                 position = np.maximum(
                     position, np.minimum(1, (clock[0] + share * clock[1]) / self._time_to_anneal)
                 )
             rate = np.where(self._is_cosine, rate * ((1 + np.cos(np.pi * position)) / 2), rate)
-        if (self._steps + 1 < self._warmup_steps).any():
+        if (before.steps + 1 < self._warmup_steps).any():
             rate = rate * np.minimum(1, count / self._warmup_steps)
         fill_step_columns(plan, self._stack, rate, count, self._dropout_seeds)
 

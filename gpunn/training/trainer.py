@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -32,6 +33,8 @@ from gpunn.training.stacking import (
 
 class Trainer:
     """Holds the data for a whole fit. `load` puts some or all of the fits on the device."""
+
+    _overlaps_epochs = True  # the host plans the next epoch, and books the last, while one runs
 
     def __init__(self, fits: Sequence[ModelFit], device: Device) -> None:
         self._all, self._device = fits, device
@@ -74,11 +77,10 @@ class Trainer:
     def _seconds_since(self, started: float) -> float:
         return time.perf_counter() - started
 
-    def _plan_ahead(self) -> None:
-        self._engine.meanwhile(self._planner.plan_ahead)
-
     def drop_stopped(self) -> None:
         """Shrink the stack in eighths. Its size goes by how many still run, so a resume has the same."""
+        if self._books.has_postponed:  # so none has stopped
+            return
         eighth = math.ceil(len(self._all) / 8)
         size = math.ceil(np.count_nonzero(self._books.running) / eighth) * eighth
         if size < len(self.fits) and not self._engine.skips_stopped:
@@ -87,10 +89,14 @@ class Trainer:
 
     def run_epoch(self, on_rows: Callable[[int], None]) -> None:
         engine, books, started = self._engine, self._books, time.perf_counter()
-        planned = self._planner.next_epoch(books.running, books.rates, (books.seconds, books.epoch_seconds))
-        deadline, rows, done = started + self._time_left(), planned.rows_by_step, 0
+        planned, deadline = self._planner.next_epoch(books.running, books.rates), math.inf
+        if not books.has_postponed:
+            self._planner.revise(planned, books.running, books.rates, (books.seconds, books.epoch_seconds))
+            deadline = started + self._time_left()
+        rows, done = planned.rows_by_step, 0
         engine.start_epoch(planned.epoch)
-        self._plan_ahead()
+        if self._overlaps_epochs:
+            engine.meanwhile(self._planner.plan_ahead)
         try:
             while done < len(rows) and (time.perf_counter() < deadline or not rows[:done].any()):
                 if done:
@@ -100,25 +106,33 @@ class Trainer:
                 done += count
                 books.catch_up()
                 on_rows(int(rows[done - count : done].sum()))
-            results = self._results(_so_far(planned, done), started)
+            counted = _so_far(planned, done)
+            can_postpone = self._overlaps_epochs and not self._validation and books.can_postpone()
+            totals = engine.totals()  # a GPU is idle from here to the next epoch's first launch
+            if can_postpone and np.isfinite(totals).all():
+                return books.postpone(partial(self._with_loss, counted, totals, self._seconds_since(started)))
+            results = self._validated(self._with_loss(counted, totals))
+            results = results._replace(seconds=self._seconds_since(started))
         except KeyboardInterrupt:
             books.take(_so_far(planned, done))
             raise
         self._keep_best(books.take(results))
 
-    def _results(self, results: Results, started: float) -> Results:
-        totals, penalties = self._engine.totals(), self._stack.settings[:, Setting.PENALTY]
+    def _with_loss(self, results: Results, totals: Array, seconds: float = 0.0) -> Results:
+        penalties = self._stack.settings[:, Setting.PENALTY]
         summed = self._loss_scales * self.fits[0].rows.total(totals[:, Total.LOSS])
         with np.errstate(all="ignore"):  # a model with no rows gets NaN
             loss = (summed + np.where(penalties, penalties / 2 * totals[:, Total.SQUARES], 0)) / results.rows
-        validation = None
-        if self._validation:
-            held_out_loss, score = self._validation()
-            for model in self._monitored:
-                if (monitor := self.fits[model].monitor) and np.isfinite(loss[model]):
-                    score[model] = monitor(self._validation_logits(model))
-            validation = self._loss_scales * held_out_loss, score
-        return results._replace(loss=loss, validation=validation, seconds=self._seconds_since(started))
+        return results._replace(loss=loss, seconds=seconds)
+
+    def _validated(self, results: Results) -> Results:
+        if not self._validation:
+            return results
+        held_out_loss, score = self._validation()
+        for model in self._monitored:
+            if (monitor := self.fits[model].monitor) and np.isfinite(results.loss[model]):
+                score[model] = monitor(self._validation_logits(model))
+        return results._replace(validation=(self._loss_scales * held_out_loss, score))
 
     def _keep_best(self, is_best: Array) -> None:
         if is_best.any():

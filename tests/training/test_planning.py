@@ -7,6 +7,7 @@ from sklearn.base import clone
 import gpunn
 from gpunn.engines.numba.engine import Compiled
 from gpunn.engines.numpy.eager import EagerCpu
+from gpunn.training.bookkeeping import Bookkeeper
 from gpunn.training.fit import ModelFit
 from gpunn.training.plan import Planner
 from tests.support import REFERENCE, assert_close, problem
@@ -60,7 +61,7 @@ def test_a_spare_core_prepares_the_rows_of_a_stack_in_which_a_model_stops(monkey
         assert_close(model.coefs_, expected.coefs_)
 
 
-def test_between_two_epochs_nothing_is_planned_and_one_model_is_visited(planning_ahead, monkeypatch):
+def test_between_two_epochs_nothing_is_planned_and_no_model_is_visited(planning_ahead, monkeypatch):
     events = []
 
     def note(cls, name):
@@ -78,6 +79,30 @@ def test_between_two_epochs_nothing_is_planned_and_one_model_is_visited(planning
     ]:
         note(*watched)
     gpunn.MLPEnsembleRegressor(gpunn.MLPRegressor(**BASE, **REFERENCE), 9).fit(X, Y)
-    gaps = [events[place + 1 : place + 3] for place, name in enumerate(events) if name == "totals"]
-    assert gaps[:-1] == [["end_epoch", "start_epoch"]] * 6  # the one model that the progress bar shows
+    gaps = [events[place + 1] for place, name in enumerate(events) if name == "totals"]
+    assert gaps == ["start_epoch"] * 6 + ["end_epoch"]
     assert (events.count("_plan"), events.count("end_epoch")) == (7, 63)
+
+
+@pytest.mark.parametrize("options", [{}, {"learning_rate": "cosine"}, {"tol": 9, "n_iter_no_change": 3}])
+def test_results_that_were_postponed_end_as_those_taken_at_once(options, placement, monkeypatch):
+    def fit():
+        model = gpunn.MLPRegressor(**BASE | placement | options).fit(X, Y)
+        return model.loss_curve_, model.t_, model.network_._state.steps, model.predict(X).tolist()
+
+    postponed, postpone = [], Bookkeeper.postpone
+    monkeypatch.setattr(Bookkeeper, "postpone", lambda *given: postponed.append(postpone(*given)))
+    result = fit()
+    assert len(postponed) == len(result[0]) - 1
+    monkeypatch.setattr(Bookkeeper, "can_postpone", lambda books: False)
+    assert fit() == result
+
+
+def test_a_loss_that_diverges_is_not_postponed(monkeypatch):
+    started, start = [], EagerCpu.start_epoch
+    monkeypatch.setattr(EagerCpu, "start_epoch", lambda *given: started.append(start(*given)))
+    wild = {"solver": "sgd", "learning_rate_init": 3.0, "activation": "identity", "max_iter": 9}
+    with pytest.raises(gpunn.DivergenceError) as caught:
+        gpunn.MLPRegressor(**BASE | REFERENCE | wild).fit(X, Y)
+    assert 1 < len(started) < 9
+    assert f"in epoch {len(started)}." in str(caught.value)
