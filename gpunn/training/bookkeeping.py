@@ -13,16 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpunn.engines.ops import Walk
 from gpunn.layers.architecture import Array
 from gpunn.training.fit import ModelFit
-from gpunn.training.plan import PlannedEpoch
 
 
 class Results(NamedTuple):
     """Of one epoch, each (M,)."""
 
-    planned: PlannedEpoch
     steps: Array
     rows: Array
     loss: Array = None  # or None, if Ctrl-C came before the epoch's end
@@ -37,6 +34,7 @@ class Bookkeeper:
         self.rates = np.array([fit.state.progress.rate for fit in fits])
         self.seconds = np.array([fit.run.seconds for fit in fits])
         self.max_time = np.array([hyper.max_time for hyper in hypers])
+        self._has_time_limit = np.isfinite(self.max_time).any()
         self.epoch_seconds = (fits[0].state.progress.history.seconds or [0.0])[-1]
         self._watches_score = np.array([hyper.monitor == "score" for hyper in hypers])
         self._keeps_best = np.array([hyper.monitor != "training" for hyper in hypers])
@@ -52,7 +50,7 @@ class Bookkeeper:
 
     def can_postpone(self) -> bool:
         """Whether the epoch under way leaves every model running at its rate, if none diverges."""
-        return not (self._is_urgent | np.isfinite(self.max_time))[self.running].any()
+        return not (self._has_time_limit or np.count_nonzero(self._is_urgent & self.running))
 
     def postpone(self, results: Callable[[], Results]) -> None:
         """They are worked out and taken in `catch_up`."""
@@ -71,8 +69,8 @@ class Bookkeeper:
                 merit = np.where(self._watches_score, results.validation[1], -results.validation[0])
                 is_best = is_valid & self._keeps_best & (merit > self._best)
                 self._best[is_best] = merit[is_best]
-        self._waiting.extend(np.flatnonzero(ran & ~urgent).tolist())
-        for model in np.flatnonzero(urgent).tolist():
+        self._waiting.extend((ran & ~urgent).nonzero()[0].tolist())
+        for model in urgent.nonzero()[0].tolist():
             self._tell(model)
         return is_best
 
@@ -86,8 +84,6 @@ class Bookkeeper:
     def _tell(self, model: int) -> None:
         fit, results = self._fits[model], self._results
         assert results is not None
-        line = results.planned.epoch.order.walks[model, Walk.SHUFFLE]
-        fit.run.shuffle, fit.run.generator = results.planned.draws[line]
         fit.state.steps += int(results.steps[model])
         if results.loss is None:
             return

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from gpunn.layers import dropout
 from gpunn.layers.architecture import Array
 from gpunn.optimizers import OPTIMIZERS
 from gpunn.training.fit import ModelFit
-from gpunn.training.randomness import Shuffler
+from gpunn.training.randomness import Draw, Shuffler
 from gpunn.training.stacking import Batches
 
 
@@ -41,24 +41,23 @@ class Counts(NamedTuple):
 @dataclass
 class PlannedEpoch:
     epoch: Epoch
-    draws: list[
-        tuple[Array, dict[str, Any]]
-    ]  # for each line of shuffles: the order, and the generator after it
     sizes: BatchSizes
     before: Counts
     running: Array  # (M,)
     rates: Array  # (M,): those that it was planned for
     rows: Array  # (M,): in the whole epoch
     rows_by_step: Array  # (S,): of all the models
+    draws: list[Draw] | None = None  # for each line of shuffles, if the shufflers have moved on since
 
 
 class Planner:
     def __init__(self, fits: Sequence[ModelFit], stack: Stack, batches: Batches) -> None:
         self._stack, self._batches, self._total = stack, batches, fits[0].rows.total
-        hypers = [fit.hyperparameters for fit in fits]
+        self._runs, hypers = [fit.run for fit in fits], [fit.hyperparameters for fit in fits]
         self._last_epochs = np.array([hyper.epochs for hyper in hypers])
         self._is_cosine = np.array([hyper.schedule == "cosine" for hyper in hypers])
         self._warmup_steps = np.array([hyper.warmup_steps or 1 for hyper in hypers])
+        self._has_cosine, self._has_warmup = self._is_cosine.any(), (self._warmup_steps > 1).any()
         self._time_to_anneal = np.array(
             [hyper.max_time if hyper.anneals_in_time else np.inf for hyper in hypers]
         )
@@ -97,8 +96,17 @@ class Planner:
         """It touches no fit and nothing that the engine reads, so another thread may run it."""
         assert self._latest is not None
         if (self._after_latest().epochs < self._last_epochs)[self._latest.running].any():
+            self._latest.draws = [shuffler.latest() for shuffler in self.shufflers]
             self._ahead = self._plan(self._latest.running, self._latest.rates)
         return self._ahead.epoch if self._ahead else None
+
+    def record_draws(self, among: Array = True) -> None:
+        """Leave the latest epoch's order and generator with the fits that ran it, or those `among` them."""
+        if latest := self._latest:
+            for model in (latest.running & among).nonzero()[0].tolist():
+                run, line = self._runs[model], self._batches.walks[model, Walk.SHUFFLE]
+                draw = latest.draws[line] if latest.draws else self.shufflers[line].latest()
+                run.shuffle, run.generator = draw
 
     def _after_latest(self) -> Counts:
         """Where the models will stand when the latest epoch that was handed out has ended."""
@@ -109,10 +117,9 @@ class Planner:
 
     def _plan(self, running: Array, rates: Array) -> PlannedEpoch:
         shuffles = np.zeros((len(self.shufflers), self._batches.length), np.int32)
-        for line in np.unique(self._batches.walks[running, Walk.SHUFFLE]).tolist():
+        for line in set(self._batches.walks[:, Walk.SHUFFLE][running].tolist()):
             order = self.shufflers[line].advance()
             shuffles[line, : len(order)] = order
-        draws = [(shuffler.order, shuffler.generator_state) for shuffler in self.shufflers]
         order = self._batches.order_of(shuffles, running)
         weights = self._batches.weights_of(order)
         sizes = self._batch_sizes(order, weights)
@@ -120,7 +127,7 @@ class Planner:
         np.multiply(sizes.inverse_weight, running, out=epoch.plan[..., Plan.INVERSE_BATCH_WEIGHT])
         np.multiply(sizes.loss_weight, running, out=epoch.plan[..., Plan.LOSS_WEIGHT])
         rows = sizes.rows.sum(axis=0) * running, sizes.rows.sum(axis=1, where=running)
-        planned = PlannedEpoch(epoch, draws, sizes, self._after_latest(), running.copy(), rates.copy(), *rows)
+        planned = PlannedEpoch(epoch, sizes, self._after_latest(), running.copy(), rates.copy(), *rows)
         self._fill_rates(planned, clock=None)
         return planned
 
@@ -144,7 +151,7 @@ class Planner:
         """The columns that follow from the learning rates, and from how many steps each model has taken."""
         plan, rate, before = planned.epoch.plan, planned.rates, planned.before
         count = np.maximum(planned.sizes.steps_taken + before.steps, 1)
-        if self._is_cosine.any():
+        if self._has_cosine:
             share = np.arange(len(plan))[:, None] / planned.sizes.batches
             position = (before.epochs + share) / self._last_epochs
             if clock:
@@ -152,7 +159,7 @@ class Planner:
                     position, np.minimum(1, (clock[0] + share * clock[1]) / self._time_to_anneal)
                 )
             rate = np.where(self._is_cosine, rate * ((1 + np.cos(np.pi * position)) / 2), rate)
-        if (before.steps + 1 < self._warmup_steps).any():
+        if self._has_warmup:
             rate = rate * np.minimum(1, count / self._warmup_steps)
         fill_step_columns(plan, self._stack, rate, count, self._dropout_seeds)
 

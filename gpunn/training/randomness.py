@@ -15,6 +15,8 @@ from gpunn.state import TrainingRun
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
+Draw = tuple[Array, dict[str, Any]]  # an epoch's order, and the generator's state after it
+
 
 def generator_for(random_state: Any) -> np.random.RandomState:
     if isinstance(random_state, np.random.RandomState):
@@ -78,7 +80,7 @@ class Shuffler:
     def __init__(self, run: TrainingRun, count: int, shuffles: bool) -> None:
         # In NumPy's own index type, which it shuffles in two thirds of the time.
         self.order = np.arange(count, dtype=np.intp) if run.shuffle is None else run.shuffle
-        self.generator_state = run.generator  # as it was when `order` had been drawn
+        self._state: dict[str, Any] | None = run.generator
         self._generator = restored(run.generator) if shuffles else None
 
     @staticmethod
@@ -88,6 +90,12 @@ class Shuffler:
     def advance(self) -> Array:
         """The next epoch's order, as a new array."""
         if self._generator:
-            self.order = self._generator.permutation(self.order)
-            self.generator_state = state_of(self._generator)
+            self.order, self._state = self._generator.permutation(self.order), None
         return self.order
+
+    def latest(self) -> Draw:
+        """Only on demand: reading a generator's state takes as long as shuffling thousands of rows."""
+        if self._state is None:
+            assert self._generator
+            self._state = state_of(self._generator)
+        return self.order, self._state

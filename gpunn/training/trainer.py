@@ -117,6 +117,7 @@ class Trainer:
             books.take(_so_far(planned, done))
             raise
         self._keep_best(books.take(results))
+        self._planner.record_draws(among=~books.running)
 
     def _with_loss(self, results: Results, totals: Array, seconds: float = 0.0) -> Results:
         penalties = self._stack.settings[:, Setting.PENALTY]
@@ -154,6 +155,7 @@ class Trainer:
     def pull(self) -> None:
         """Bring the fits' host states up to date."""
         self._books.catch_up()
+        self._planner.record_draws()
         stack, plain = self._stack, self._stack.architecture.layout
         parameters, moments = (
             stack.layout.convert(to_host(a), plain) for a in (stack.parameters, stack.moments)
@@ -182,6 +184,6 @@ def _so_far(planned: PlannedEpoch, done: int) -> Results:
     """The steps and rows of each model, after so many steps of the epoch."""
     sizes = planned.sizes
     if done == len(sizes.rows):
-        return Results(planned, sizes.steps_taken[-1], planned.rows)
+        return Results(sizes.steps_taken[-1], planned.rows)
     rows = sizes.rows[:done] * planned.running
-    return Results(planned, np.count_nonzero(rows, axis=0), rows.sum(axis=0))
+    return Results(np.count_nonzero(rows, axis=0), rows.sum(axis=0))
