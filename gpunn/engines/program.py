@@ -225,6 +225,12 @@ def last_writer(program: Program, value: Value) -> int:
     return max(index for index, buffers in enumerate(written) if value.buffer in buffers)
 
 
+def early_outer_products(program: Program) -> dict[int, OuterProduct]:
+    """By index, those whose δ is known while backprop has more to do: they can run beside it."""
+    products = {index: op for index, op in enumerate(program.ops) if isinstance(op, OuterProduct)}
+    return {index: op for index, op in products.items() if last_writer(program, op.delta) < min(products) - 1}
+
+
 @dataclass(frozen=True)
 class Style:
     """How an engine likes its maps. Whatever is chosen, the results are the same."""

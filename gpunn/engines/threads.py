@@ -65,15 +65,19 @@ def blas_threads_for(multiply_adds: int) -> contextlib.AbstractContextManager[No
     return _limited_to(min(wanted, _cores()) if wanted > 1 else 1)
 
 
+def cores_left_by_blas(multiply_adds: int) -> int:
+    """The threads that we may run ourselves, within `blas_threads_for` a product of this size."""
+    return thread_count() if multiply_adds < 2 * _WORTH_A_THREAD and _is_alone() else 1
+
+
 def spread_chunks(work: Callable[[int, int], None], rows: int, chunk: int, multiply_adds: int) -> None:
     """Call work(start, stop) on runs of whole chunks that cover the rows. The first ends before any other.
 
     Where a chunk's largest product is too small for BLAS's threads, ours take a run of chunks each.
     """
     with blas_threads_for(multiply_adds):
-        is_small = _NEVER_THREADED < multiply_adds < 2 * _WORTH_A_THREAD
-        is_long = rows > 2 * _CHUNKS_WORTH_A_THREAD * chunk
-        threads = min(thread_count(), _MOST_PYTHON_THREADS) if is_long and is_small and _is_alone() else 1
+        is_long = rows > 2 * _CHUNKS_WORTH_A_THREAD * chunk and multiply_adds > _NEVER_THREADED
+        threads = min(cores_left_by_blas(multiply_adds), _MOST_PYTHON_THREADS) if is_long else 1
         if threads == 1:
             return work(0, rows)
         work(0, chunk)

@@ -81,6 +81,7 @@ def test_kills_at_any_moment_leave_a_checkpoint_that_opens(tmp_path):
             saving = dict(checkpoint={str(path)!r}, checkpoint_interval=0)
             start = lambda **more: net.fit(X, X, 10**6, **saving, **more)
         kill = threading.Timer(np.random.rand() / 20, os.kill, (os.getpid(), 9))
+        kill.daemon = True  # beside any other thread BLAS keeps its own, and may round differently
         calls = []
         start(callback=lambda net: calls.append(1) or (len(calls) == 2 and kill.start()))
     """

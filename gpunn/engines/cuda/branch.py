@@ -9,7 +9,7 @@ import cupy
 from gpunn.engines.cuda.cublas import Products
 from gpunn.engines.cuda.kernel import Call
 from gpunn.engines.cuda.ops import CupyOps
-from gpunn.engines.program import OuterProduct, last_writer
+from gpunn.engines.program import OuterProduct, early_outer_products, last_writer
 
 
 class _Branch:
@@ -37,15 +37,12 @@ class _Branch:
 def calls_with_branch(ops: CupyOps) -> list[list[Call]]:
     """As `ops.calls`. A product whose δ comes last stays where it is, as nothing else is left to do there."""
     program, calls = ops.program, [list(own) for own in ops.calls]
-    products = {index: op for index, op in enumerate(program.ops) if isinstance(op, OuterProduct)}
-    early = {
-        index: op for index, op in products.items() if last_writer(program, op.delta) < min(products) - 1
-    }
-    if early:
+    if early := early_outer_products(program):
         branch = _Branch(ops.stack.precision)
         for index, op in early.items():
             forks = [partial(branch.fork, call) for call in ops.bind_outer_product(op, branch.products)]
             calls[last_writer(program, op.delta)] += forks
             calls[index] = []
-        calls[max(products)].append(branch.join)
+        last = max(index for index, op in enumerate(program.ops) if isinstance(op, OuterProduct))
+        calls[last].append(branch.join)
     return calls

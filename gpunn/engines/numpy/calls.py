@@ -15,6 +15,7 @@ from gpunn.layers.parameters import Array
 
 Order = Literal["C", "F"]
 _CACHE_LINE = 64
+_MIRRORED = {"less": np.greater, "less_equal": np.greater_equal}
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any, order: Order = "C") -> Array:
@@ -51,7 +52,10 @@ class Calls:
 
     def __call__(self, function: Any, *arguments: Any, out: Array, **keywords: Any) -> Array:
         # On small arrays the call is most of the cost, and a keyword doubles it.
-        if isinstance(function, np.ufunc) and function not in (np.maximum, np.minimum):
+        if function in (np.maximum, np.minimum):  # they take `out` only by name
+            a, b = arguments
+            self.recorded.append(lambda: function(a, b, out=out))
+        elif isinstance(function, np.ufunc):
             self.recorded.append(partial(function, *arguments, out, **keywords))
         else:
             self.recorded.append(partial(function, *arguments, out=out, **keywords))
@@ -140,6 +144,8 @@ class Calls:
             self.recorded.append(partial(np.copyto, out, args[1], where=args[0]))
         elif function == "weighted":
             self.weigh(args[0], args[1], out, args[1] is row_weights)
+        elif function in _MIRRORED and not args[0].ndim:  # NumPy is twice as fast with the number second
+            self(_MIRRORED[function], args[1], args[0], out=out)
         else:
             self(_ufunc(function), *args, out=out)
 

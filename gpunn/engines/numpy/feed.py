@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gpunn.engines.numpy.calls import aligned_zeros
@@ -32,37 +34,48 @@ class HostFeed:
         self._inputs: Array = None if self._sparse else inputs.mT
         X, elements = task.data.X, truth.size + (0 if self._sparse else inputs.size)
         self._span = 1 if self._sparse else min(task.steps, max(1, _BLOCK_ELEMENTS // elements))
-        self._input_block, self._truth_block = self._block(self._inputs), self._block(truth)
-        self._slots = [
-            (None if self._sparse else self._input_block[i], self._truth_block[i]) for i in range(self._span)
-        ]
+        self._slots: list[tuple[Array, Array]] = []
+        self._input_block: Array = None if self._sparse else inputs.mT[None]
+        self._truth_block = truth[None]
+        if self._span > 1:
+            self.gather_apart()
         takes = not self._sparse and _can_take(X)
         shape = self._span, task.stack.models, task.batch, X.shape[1]
         self._taken = np.empty(shape, X.dtype) if takes else None
         self._classes = np.arange(truth.shape[1] - 2, dtype=np.int32)[:, None]
 
+    def gather_apart(self) -> None:
+        """Gather into a block that each step copies from. Sparse rows are always read where they lie."""
+        if not (self._slots or self._sparse):
+            self._input_block, self._truth_block = self._block(self._inputs), self._block(self._truth)
+            self._slots = list(zip(self._input_block, self._truth_block))
+
     def _block(self, buffer: Array) -> Array:
-        if buffer is None or self._span == 1:
-            return None if buffer is None else buffer[None]
         block = aligned_zeros((self._span, *buffer.shape), buffer.dtype)
         block[...] = buffer
         return block
 
     def start_epoch(self, epoch: Epoch) -> None:
         self._epoch, self._order = epoch, epoch.order.resolved
-        self.step = 0
+        self.step = self._gathered = 0
 
     def next_batch(self) -> None:
         step = self.step
         self.step = step + 1
-        slot = step % self._span
-        if not slot:
-            self._fill(slice(step, step + self._span))
+        if step == self._gathered:
+            self._gather()
         self._now[...] = self._epoch.plan[step]
-        if self._span > 1:
-            self._inputs[...], self._truth[...] = self._slots[slot]
+        if self._slots:
+            self._inputs[...], self._truth[...] = self._slots[step % self._span]
 
-    def _fill(self, steps: slice) -> None:
+    def gather_ahead(self, fork: Callable[[Callable[[], None]], None]) -> None:
+        """If this step has used the block up, `fork` its refill, which must end before the next step."""
+        if self._slots and self.step == self._gathered < len(self._order):
+            fork(self._gather)
+
+    def _gather(self) -> None:
+        steps = slice(self._gathered, self._gathered + self._span)
+        self._gathered = steps.stop
         rows, targets = self._order[steps], self._task.data.targets
         weights = rows >= 0 if self._epoch.weights is None else self._epoch.weights[steps]
         blank = None if weights.all() else weights == 0

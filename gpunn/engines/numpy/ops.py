@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -228,6 +230,9 @@ class NumpyOps:
         totals = self._sums.copy()
         self._sums.fill(0)
         return totals
+
+    def calls_by_op(self) -> list[list[Callable[[], object]]]:
+        return [self.recorded[first:end] for first, end in pairwise([*self._first_calls, len(self.recorded)])]
 
     def replay(self, first_op: int = 0) -> None:
         """The caller silences NumPy: overflow is caught as divergence, with a better message."""

@@ -1,0 +1,85 @@
+"""A second thread for `eager`, which makes gradient products and gathers rows while backprop goes on.
+
+Unlike BLAS's threads it sleeps when idle, and what it has not begun in time the first thread does itself.
+So busy cores cost little, and the result is the same whoever made a call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
+
+import numpy as np
+
+from gpunn.engines.numpy.ops import NumpyOps
+from gpunn.engines.program import OuterProduct, early_outer_products, last_writer
+
+Call = Callable[[], object]
+
+_WORTH_A_WAKE_UP = 3 << 20  # multiply-adds
+
+
+class Branch:
+    def __init__(self) -> None:
+        self._waiting: deque[Call] = deque()
+        self._wake_ups: SimpleQueue[bool] = SimpleQueue()  # False ends the thread
+        self._at_work = threading.Lock()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with ThreadPoolExecutor(1, "gpunn") as pool:
+            try:
+                serving = pool.submit(self._serve)
+                yield
+            finally:
+                self._waiting.clear()  # Ctrl-C may have come within a step
+                self._wake_ups.put(False)
+        serving.result()
+
+    def fork(self, *calls: Call) -> None:
+        self._waiting.extend(calls)
+        self._wake_ups.put(True)
+
+    def join(self) -> None:
+        self._call_waiting()
+        with self._at_work:
+            pass
+
+    def _serve(self) -> None:
+        with np.errstate(all="ignore"):
+            while self._wake_ups.get():
+                with self._at_work:
+                    self._call_waiting()
+
+    def _call_waiting(self) -> None:
+        while True:
+            try:
+                call = self._waiting.popleft()
+            except IndexError:
+                return
+            call()
+
+
+def products_worth_a_branch(ops: NumpyOps) -> dict[int, OuterProduct]:
+    rows = ops.stack.models * ops.batch
+    if rows * ops.stack.layout.largest < _WORTH_A_WAKE_UP:
+        return {}
+    early = early_outer_products(ops.program).items()
+    return {index: op for index, op in early if rows * op.h.units * op.delta.units >= _WORTH_A_WAKE_UP}
+
+
+def calls_with_branch(ops: NumpyOps, products: dict[int, OuterProduct], branch: Branch) -> list[Call]:
+    """As `ops.recorded`, but that the branch is given these products, and the gather of coming steps."""
+    calls = ops.calls_by_op()
+    for index, op in products.items():
+        calls[last_writer(ops.program, op.delta)].append(partial(branch.fork, *calls[index]))
+        calls[index] = []
+    calls[0].append(partial(ops.feed.gather_ahead, branch.fork))
+    last = max(index for index, op in enumerate(ops.program.ops) if isinstance(op, OuterProduct))
+    calls[last].append(branch.join)
+    return [call for own in calls for call in own]
