@@ -73,7 +73,7 @@ def check_finite(
     stored = values.data if is_sparse(values) else values
     for chunk in row_chunks(stored):
         part = stored[chunk]
-        if not part.size or (-largest <= float(part.min()) and float(part.max()) <= largest):
+        if not part.size or _is_within(part, dtype):
             continue
         part = to_host(part)
         place = np.argwhere(~(np.abs(part) <= np.float64(largest)))[0]
@@ -88,6 +88,12 @@ def check_finite(
         kind = "NaN" if np.isnan(value) else "infinity"
         advice = (kind == "NaN" and nan_advice) or "Drop such rows, or fill in a finite value."
         raise ValueError(f"{name} contains {kind} at {where}. {advice}")
+
+
+def _is_within(values: Array, dtype: np.dtype[Any]) -> bool:
+    if type(values) is np.ndarray and values.dtype.itemsize <= dtype.itemsize:
+        return bool(np.isfinite(values).all())  # one pass over the data, not two
+    return -_LARGEST[dtype] <= float(values.min()) and float(values.max()) <= _LARGEST[dtype]
 
 
 def check_length(name: str, values: Array, rows: int) -> None:
