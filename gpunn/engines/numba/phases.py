@@ -7,7 +7,9 @@ need the whole gradient before any update, so each adds a phase.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -91,34 +93,49 @@ class Phases:
         for number, parameter in enumerate(layout.parameters):
             if not parameter.rate:
                 continue
-            offset, (lines, units) = layout.offsets[number], layout.shapes[number]
-            first, end = lines * part // self._parts, lines * (part + 1) // self._parts
-            if first == end:
-                continue
-            start, stop = offset + first * units, offset + end * units
-            gradient = address(own.gradient) + start * size
-            if number in self._split:
-                out = Matrix(gradient, end - first, units, units * size, size)
-                yield from self._blocks(self._split[number], first, out, products, waits)
-                continue
-            add = sources.hand_written("gradient", "add", self._memory.dtype)
-            others = [address(shard.gradient) + start * size for shard in self._shards if shard is not own]
-            calls = [Call.of(add, records.ADD, out=gradient, source=x, count=stop - start) for x in others]
-            yield _Piece(start, stop, gradient, calls)
+            offset, units = layout.offsets[number], layout.shapes[number][1]
+            shares = [range(*span) for span in pairwise(self._cuts(number, waits))][part :: self._parts]
+            # Each block's gradient goes where the largest one's belongs, which so stays in the cache.
+            gradient = address(own.gradient) + (offset + max(shares, key=len).start * units) * size
+            for lines in filter(len, shares):
+                start, stop = offset + lines.start * units, offset + lines.stop * units
+                if number in self._split:
+                    out = Matrix(gradient, len(lines), units, units * size, size)
+                    calls = self._outer_products(self._split[number], lines.start, out, products)
+                else:
+                    calls = self._sums(own, start, stop)
+                yield _Piece(start, stop, gradient, calls)
 
-    def _blocks(
-        self, op: OuterProduct, first_line: int, out: Matrix, products: Products, waits: bool
-    ) -> Iterator[_Piece]:
-        """The lines of a gradient that `out` is for, a few at a time in the same place where that pays."""
-        lines = out.rows
-        if not waits and self._task.batch * out.down <= _RESTREAMED_BYTES:
-            lines = max(1, _BLOCK_BYTES // out.down // records.TILE_ROWS) * records.TILE_ROWS
-        for done in range(0, out.rows, lines):
-            block, calls = out.part(0, min(lines, out.rows - done)), list[Call]()
-            for shard in self._shards:
-                calls += shard.outer_product(op, first_line + done, block, products, adds=bool(calls))
-            start = self._stack.layout.offsets[op.parameter] + (first_line + done) * out.columns
-            yield _Piece(start, start + block.rows * out.columns, block.address, calls)
+    def _cuts(self, parameter: int, waits: bool) -> list[int]:
+        """Where its lines are cut: into a run for each thread, or where that pays into cache-sized blocks.
+
+        The threads take blocks in turn. A line costs less the more zeros its input has, and zeros cluster.
+        """
+        lines, units = self._stack.layout.shapes[parameter]
+        line_bytes, tile = units * self._size, records.TILE_ROWS
+        if parameter not in self._split or waits or self._task.batch * line_bytes > _RESTREAMED_BYTES:
+            return [lines * part // self._parts for part in range(self._parts + 1)]
+        tiles, tiles_in_block = math.ceil(lines / tile), max(1, _BLOCK_BYTES // line_bytes // tile)
+        blocks = self._parts * math.ceil(tiles / tiles_in_block / self._parts)
+        return [min(lines, tiles * block // blocks * tile) for block in range(blocks + 1)]
+
+    def _outer_products(
+        self, op: OuterProduct, first_line: int, out: Matrix, products: Products
+    ) -> list[Call]:
+        """The lines of a gradient that `out` is for, over all the threads' rows."""
+        calls: list[Call] = []
+        for shard in self._shards:
+            calls += shard.outer_product(op, first_line, out, products, adds=bool(calls))
+        return calls
+
+    def _sums(self, own: Shard, start: int, stop: int) -> list[Call]:
+        """Add the other threads' gradients of these parameters to `own`."""
+        add = sources.hand_written("gradient", "add", self._memory.dtype)
+        out, *others = (
+            address(shard.gradient) + start * self._size
+            for shard in (own, *(shard for shard in self._shards if shard is not own))
+        )
+        return [Call.of(add, records.ADD, out=out, source=other, count=stop - start) for other in others]
 
     def _runs(self, piece: _Piece) -> Iterator[tuple[int, float, dict[str, int]]]:
         """The piece's overlap with each segment: its offset, its rate, and arguments that describe it."""
