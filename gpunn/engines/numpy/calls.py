@@ -14,6 +14,7 @@ from gpunn.formulas.printers.numpy import Call, Place, print_calls
 from gpunn.layers.parameters import Array
 
 Order = Literal["C", "F"]
+LONGEST_BLAS_VECTOR = 9984  # past 10,000, SciPy's BLAS would spread it over threads of its own
 _CACHE_LINE = 64
 _MIRRORED = {"less": np.greater, "less_equal": np.greater_equal}
 
@@ -72,6 +73,13 @@ class Calls:
     def add_multiple(self, y: Array, factor: Any, x: Array) -> None:
         """y += factor · x for contiguous vectors."""
         self.recorded.append(partial(_blas("axpy", x.dtype), x, y, len(x), factor))
+
+    def add_to(self, y: Array, x: Array) -> None:
+        """y += x for arrays of one shape."""
+        if x.size <= LONGEST_BLAS_VECTOR and x.flags.c_contiguous and y.flags.c_contiguous:
+            self.add_multiple(y.ravel(), 1.0, x.ravel())
+        else:
+            self(np.add, y, x, out=y)
 
     def weigh(self, x: Array, weights: Array, out: Array, are_rows: bool = True) -> Array:
         """x · weights, and 0 where the weight is, even if x is not finite."""

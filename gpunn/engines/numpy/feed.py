@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,16 @@ def _can_take(array: Array) -> bool:
     return bool(array.flags.c_contiguous and array.flags.aligned)
 
 
+def _bytes_of(array: Array) -> Any:
+    """Of an array that is contiguous, or whose transpose is."""
+    return (array if array.flags.c_contiguous else array.mT).data.cast("B")
+
+
+def _cut(whole: memoryview, parts: int) -> list[memoryview]:
+    size = len(whole) // parts
+    return [whole[start : start + size] for start in range(0, len(whole), size)]
+
+
 class HostFeed:
     def __init__(self, task: Task, inputs: Array, truth: Array, now: Array) -> None:
         self._task, self._truth, self._now = task, truth, now
@@ -34,7 +45,7 @@ class HostFeed:
         self._inputs: Array = None if self._sparse else inputs.mT
         X, elements = task.data.X, truth.size + (0 if self._sparse else inputs.size)
         self._span = 1 if self._sparse else min(task.steps, max(1, _BLOCK_ELEMENTS // elements))
-        self._slots: list[tuple[Array, Array]] = []
+        self._slots: list[tuple[Any, Any]] = []
         self._input_block: Array = None if self._sparse else inputs.mT[None]
         self._truth_block = truth[None]
         if self._span > 1:
@@ -48,9 +59,14 @@ class HostFeed:
         """Gather into a block that each step copies from. Sparse rows are always read where they lie."""
         if not (self._slots or self._sparse):
             self._input_block, self._truth_block = self._block(self._inputs), self._block(self._truth)
-            self._slots = list(zip(self._input_block, self._truth_block))
+            # Copying a small buffer takes a third of the time through a memoryview.
+            self._input_bytes, self._truth_bytes = _bytes_of(self._inputs), _bytes_of(self._truth)
+            blocks = self._input_block, self._truth_block
+            self._slots = list(zip(*(_cut(_bytes_of(block), self._span) for block in blocks)))
 
     def _block(self, buffer: Array) -> Array:
+        if not buffer.flags.c_contiguous:  # stored transposed, as its slots then are
+            return self._block(buffer.mT).mT
         block = aligned_zeros((self._span, *buffer.shape), buffer.dtype)
         block[...] = buffer
         return block
@@ -66,7 +82,7 @@ class HostFeed:
             self._gather()
         self._now[...] = self._epoch.plan[step]
         if self._slots:
-            self._inputs[...], self._truth[...] = self._slots[step % self._span]
+            self._input_bytes[:], self._truth_bytes[:] = self._slots[step % self._span]
 
     def gather_ahead(self, fork: Callable[[Callable[[], None]], None]) -> None:
         """If this step has used the block up, `fork` its refill, which must end before the next step."""

@@ -213,7 +213,7 @@ class NumpyOps:
 
     def _add_to_total(self, total: Total, terms: Array) -> None:
         running = self._matrix(terms.shape[1])
-        self.do(np.add, running, self.do.weigh(terms, self._total_weights, out=terms), out=running)
+        self.do.add_to(running, self.do.weigh(terms, self._total_weights, out=terms))
         self._running.append((total, running))
 
     def count_first(self, rows: int) -> None:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
-from gpunn.engines.numpy.calls import Calls
+from gpunn.engines.numpy.calls import LONGEST_BLAS_VECTOR, Calls
 from gpunn.engines.ops import Plan, Setting, Stack, Total
 from gpunn.engines.program import Update
 from gpunn.layers.parameters import Array, Layout
 
-# The formula makes a dozen passes, so it takes the parameters in pieces that stay in cache,
-# and that SciPy's BLAS does not spread over threads of its own, as it would past 10,000.
-_PIECE = 9984
+_PIECE = LONGEST_BLAS_VECTOR  # the formula makes a dozen passes, and this many parameters stay in cache
 _INVERSE_BATCH_WEIGHT, _LOSS_WEIGHT = int(Plan.INVERSE_BATCH_WEIGHT), int(Plan.LOSS_WEIGHT)
 _SQUARES = int(Total.SQUARES)
 
@@ -39,10 +38,12 @@ class ModelUpdate:
         self, op: Update, stack: Stack, model: int, gradient: Array, now: Array, totals: Array
     ) -> None:
         settings, pieces = stack.settings[model], _pieces(stack.layout, stack.dtype)
-        self._now, self._totals = now, totals
         self._penalty, self._max_norm = float(settings[Setting.PENALTY]), float(settings[Setting.MAX_NORM])
         self._gradients = [gradient[piece] for piece, _, _ in pieces]
-        self._scale, self._squares = np.zeros(()), np.zeros(len(pieces), stack.dtype)
+        scale, squares = np.zeros(()), np.zeros(len(pieces), stack.dtype)
+        # A memoryview reads and writes one number several times faster than an array does.
+        views: list[Any] = [array.data for array in (now, totals, scale, squares)]
+        self._now, self._totals, self._scale, self._squares = views
         self._move = do = Calls(stack.dtype)
         # Clipping needs the whole gradient first; without it each piece is finished while in cache.
         self._penalise = do if self._max_norm == math.inf else Calls(stack.dtype)
@@ -57,18 +58,16 @@ class ModelUpdate:
             weights = theta
             if self._penalty:
                 weights = _without_biases(self._penalise, theta, is_weight)
-                squares = self._squares[number : number + 1]
-                self._penalise.recorded.append(partial(weights[None].dot, weights, squares))
+                self._penalise.recorded.append(partial(weights[None].dot, weights, squares[number, None]))
                 self._penalise.add_multiple(g, self._penalty, weights)
             if formula_reads_weights and not (self._penalty and self._penalise is do):
                 weights = _without_biases(do, theta, is_weight)
-            do.scale(g, self._scale)
+            do.scale(g, scale)
             moments = list(stack.moments[:, model, piece])
             do.formula(op.formula, [theta, weights, g, rates[rate], *moments, *columns], [theta, *moments], g)
 
     def apply(self) -> None:
-        now = self._now.tolist()
-        scale = now[_INVERSE_BATCH_WEIGHT]
+        scale = self._now[_INVERSE_BATCH_WEIGHT]
         if not scale:
             return
         if self._max_norm != math.inf:
@@ -79,7 +78,7 @@ class ModelUpdate:
         for call in self._move.recorded:
             call()
         if self._penalty:
-            self._totals[_SQUARES] += now[_LOSS_WEIGHT] * sum(self._squares.tolist())
+            self._totals[_SQUARES] += self._now[_LOSS_WEIGHT] * sum(self._squares)
 
 
 def _without_biases(do: Calls, theta: Array, is_weight: Array) -> Array:
