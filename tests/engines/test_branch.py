@@ -1,5 +1,6 @@
 """The second thread of the CPU's `eager`."""
 
+import itertools
 import threading
 
 import numpy as np
@@ -51,6 +52,14 @@ def fitted(case):
     data = sparse.csr_array(X) if case == "sparse" else X
     gpunn.fit_together(models, data, LABELS, np.arange(len(X)) % 3 if case == "weighted" else None)
     return [np.asarray(part) for one in models for part in (*one.coefs_, one.loss_curve_)]
+
+
+def test_the_branch_may_begin_within_an_epoch(branching, monkeypatch):
+    monkeypatch.setattr(eager, "_FLOPS_PER_CALL", 1.6e7)
+    expected, forked, cores = fitted("plain"), branching(), itertools.cycle([1, 2])
+    monkeypatch.setattr(eager, "cores_left_by_blas", lambda size: next(cores))
+    assert_close(fitted("plain"), expected, 0)
+    assert forked
 
 
 @pytest.mark.parametrize("case", CASES)

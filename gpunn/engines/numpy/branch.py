@@ -65,20 +65,30 @@ class Branch:
             call()
 
 
-def products_worth_a_branch(ops: NumpyOps) -> dict[int, OuterProduct]:
-    rows = ops.stack.models * ops.batch
-    if rows * ops.stack.layout.largest < _WORTH_A_WAKE_UP:
-        return {}
-    early = early_outer_products(ops.program).items()
-    return {index: op for index, op in early if rows * op.h.units * op.delta.units >= _WORTH_A_WAKE_UP}
+def find_forks(ops: NumpyOps) -> dict[int, list[int]]:
+    """The gradient products that go to the branch after each op, all by their index in the program.
+
+    One that is too small to wake the branch for goes with the next.
+    """
+    rows, forks = ops.stack.models * ops.batch, dict[int, list[int]]()
+    if rows * ops.stack.layout.size < _WORTH_A_WAKE_UP:
+        return forks
+    early = early_outer_products(ops.program)
+    waiting: list[int] = []
+    for ready, index in sorted((last_writer(ops.program, op.delta), index) for index, op in early.items()):
+        waiting.insert(0, index)
+        if rows * sum(early[i].h.units * early[i].delta.units for i in waiting) >= _WORTH_A_WAKE_UP:
+            forks[ready], waiting = forks.get(ready, []) + waiting, []
+    return forks
 
 
-def calls_with_branch(ops: NumpyOps, products: dict[int, OuterProduct], branch: Branch) -> list[Call]:
-    """As `ops.recorded`, but that the branch is given these products, and the gather of coming steps."""
+def calls_with_branch(ops: NumpyOps, forks: dict[int, list[int]], branch: Branch) -> list[Call]:
+    """As `ops.recorded`, but that the branch is given these products, and the next step's gather."""
     calls = ops.calls_by_op()
-    for index, op in products.items():
-        calls[last_writer(ops.program, op.delta)].append(partial(branch.fork, *calls[index]))
-        calls[index] = []
+    for after, products in forks.items():
+        calls[after].append(partial(branch.fork, *(call for index in products for call in calls[index])))
+        for index in products:
+            calls[index] = []
     calls[0].append(partial(ops.feed.gather_ahead, branch.fork))
     last = max(index for index, op in enumerate(ops.program.ops) if isinstance(op, OuterProduct))
     calls[last].append(branch.join)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpunn.data.arrays import row_chunks
 from gpunn.engines.base import Engine, step_flops
-from gpunn.engines.numpy.branch import Branch, Call, calls_with_branch, products_worth_a_branch
+from gpunn.engines.numpy.branch import Branch, Call, calls_with_branch, find_forks
 from gpunn.engines.numpy.ops import NumpyOps
 from gpunn.engines.ops import Epoch, Task, Walk
 from gpunn.engines.recorder import Step
@@ -29,15 +29,15 @@ class EagerCpu(Engine):
         self._steps = task.steps
         self._largest_product = task.batch * task.stack.layout.largest
         self._plain = self._with_and_without_weights(self.ops.recorded)
-        self._branch, self._branch_products = Branch(), products_worth_a_branch(self.ops)
+        self._branch, self._forks = Branch(), find_forks(self.ops)
 
     def _with_and_without_weights(self, calls: list[Call]) -> tuple[list[Call], list[Call]]:
         return calls, [call for call in calls if call not in self.ops.do.weighing]
 
     @cached_property
     def _branched(self) -> tuple[list[Call], list[Call]]:
-        self.ops.feed.gather_apart()
-        calls = calls_with_branch(self.ops, self._branch_products, self._branch)
+        self.ops.feed.allow_gathering_ahead()
+        calls = calls_with_branch(self.ops, self._forks, self._branch)
         return self._with_and_without_weights(calls)
 
     def start_epoch(self, epoch: Epoch) -> None:
@@ -47,7 +47,7 @@ class EagerCpu(Engine):
 
     def run(self, first_step: int, n_steps: int) -> None:
         steps = range(first_step + 1, first_step + n_steps + 1)
-        is_large = self._branch_products and n_steps >= _STEPS_WORTH_A_THREAD
+        is_large = self._forks and n_steps >= _STEPS_WORTH_A_THREAD
         # Overflow is caught as divergence, with a better message.
         with np.errstate(all="ignore"), blas_threads_for(self._largest_product):
             if is_large and cores_left_by_blas(self._largest_product) > 1:

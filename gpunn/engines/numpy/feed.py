@@ -49,20 +49,18 @@ class HostFeed:
         self._input_block: Array = None if self._sparse else inputs.mT[None]
         self._truth_block = truth[None]
         if self._span > 1:
-            self.gather_apart()
+            self._make_slots()
         takes = not self._sparse and _can_take(X)
         shape = self._span, task.stack.models, task.batch, X.shape[1]
         self._taken = np.empty(shape, X.dtype) if takes else None
         self._classes = np.arange(truth.shape[1] - 2, dtype=np.int32)[:, None]
 
-    def gather_apart(self) -> None:
-        """Gather into a block that each step copies from. Sparse rows are always read where they lie."""
-        if not (self._slots or self._sparse):
-            self._input_block, self._truth_block = self._block(self._inputs), self._block(self._truth)
-            # Copying a small buffer takes a third of the time through a memoryview.
-            self._input_bytes, self._truth_bytes = _bytes_of(self._inputs), _bytes_of(self._truth)
-            blocks = self._input_block, self._truth_block
-            self._slots = list(zip(*(_cut(_bytes_of(block), self._span) for block in blocks)))
+    def _make_slots(self) -> None:
+        """Gather into a block that each step copies from."""
+        blocks = self._input_block, self._truth_block = self._block(self._inputs), self._block(self._truth)
+        # Copying a small buffer takes a third of the time through a memoryview.
+        self._input_bytes, self._truth_bytes = _bytes_of(self._inputs), _bytes_of(self._truth)
+        self._slots = list(zip(*(_cut(_bytes_of(block), self._span) for block in blocks)))
 
     def _block(self, buffer: Array) -> Array:
         if not buffer.flags.c_contiguous:  # stored transposed, as its slots then are
@@ -84,9 +82,15 @@ class HostFeed:
         if self._slots:
             self._input_bytes[:], self._truth_bytes[:] = self._slots[step % self._span]
 
+    def allow_gathering_ahead(self) -> None:
+        """From here on, one step at a time. Sparse rows are read where they lie, so they cannot be."""
+        if not self._sparse:
+            self._span, self._gathered = 1, self.step
+            self._make_slots()
+
     def gather_ahead(self, fork: Callable[[Callable[[], None]], None]) -> None:
-        """If this step has used the block up, `fork` its refill, which must end before the next step."""
-        if self._slots and self.step == self._gathered < len(self._order):
+        """`fork` the next step's gather, which must end before that step begins."""
+        if self._slots and self.step < len(self._order):
             fork(self._gather)
 
     def _gather(self) -> None:
