@@ -21,7 +21,7 @@ from gpunn.engines.program import OuterProduct, early_outer_products, last_write
 
 Call = Callable[[], object]
 
-_WORTH_A_WAKE_UP = 3 << 20  # multiply-adds
+_WORTH_A_WAKE_UP = 1 << 22  # multiply-adds
 
 
 class Branch:
@@ -68,16 +68,16 @@ class Branch:
 def find_forks(ops: NumpyOps) -> dict[int, list[int]]:
     """The gradient products that go to the branch after each op, all by their index in the program.
 
-    One that is too small to wake the branch for goes with the next.
+    One that is too small to wake the branch for goes with the next that is not.
     """
     rows, forks = ops.stack.models * ops.batch, dict[int, list[int]]()
-    if rows * ops.stack.layout.size < _WORTH_A_WAKE_UP:
+    if rows * ops.stack.layout.largest < _WORTH_A_WAKE_UP:
         return forks
     early = early_outer_products(ops.program)
     waiting: list[int] = []
     for ready, index in sorted((last_writer(ops.program, op.delta), index) for index, op in early.items()):
         waiting.insert(0, index)
-        if rows * sum(early[i].h.units * early[i].delta.units for i in waiting) >= _WORTH_A_WAKE_UP:
+        if rows * early[index].h.units * early[index].delta.units >= _WORTH_A_WAKE_UP:
             forks[ready], waiting = forks.get(ready, []) + waiting, []
     return forks
 
