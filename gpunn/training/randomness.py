@@ -95,7 +95,7 @@ class Shuffler:
 
     def latest(self) -> Draw:
         """Only on demand: reading a generator's state takes as long as shuffling thousands of rows."""
-        if self._state is None:
+        if (state := self._state) is None:
             assert self._generator
-            self._state = state_of(self._generator)
-        return self.order, self._state
+            state = self._state = state_of(self._generator)
+        return self.order, state
