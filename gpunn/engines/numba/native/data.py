@@ -21,9 +21,19 @@ from gpunn.engines.numba.native.vectors import (
     where,
     zeros,
 )
-from gpunn.engines.numba.records import CHOOSE_ROWS, EPOCH, ONE_HOT, READ_ROWS, SOURCE, SPARSE, STEP
+from gpunn.engines.numba.records import (
+    CACHE_LINE,
+    CHOOSE_ROWS,
+    EPOCH,
+    ONE_HOT,
+    READ_ROWS,
+    SOURCE,
+    SPARSE,
+    STEP,
+)
 
 _AHEAD = 8  # rows: shuffled ones come from main memory, which is this far away
+_ENTRIES_AHEAD = 4  # of a sparse row
 _PREFETCHED_BYTES = 1024  # of a row; the CPU follows a longer one by itself
 
 
@@ -102,7 +112,7 @@ def one_hot(dtype: Any) -> Any:
 
 
 def _sparse_readers(dtype: Any, stored: Any, looks_up: bool, index: Any, start: Any) -> tuple[Any, ...]:
-    """For a CSR matrix: the entries of a row, an entry's line of Θᵀ, and its value."""
+    """For a CSR matrix: the entries of a row, an entry's line of Θᵀ, its value, and a prefetch."""
     read, size = _reader(stored, looks_up), np.dtype(dtype).itemsize
 
     def entries(s: Any, row: int) -> Any:
@@ -120,12 +130,21 @@ def _sparse_readers(dtype: Any, stored: Any, looks_up: bool, index: Any, start: 
         values = record(s.values, SOURCE)
         return dtype(read(values.table, values.address + entry * values.down))
 
-    return jit(entries), jit(line), jit(value)
+    line = jit(line)
+
+    def ask_ahead(s: Any, entry: int, end: int, offset: int) -> None:
+        """A row's lines lie anywhere in a matrix that is seldom in the cache."""
+        if entry + _ENTRIES_AHEAD < end:
+            start = line(s, entry + _ENTRIES_AHEAD) + offset
+            for at in range(0, min(_PREFETCHED_BYTES, s.units * size + CACHE_LINE - 1), CACHE_LINE):
+                prefetch(start + at)
+
+    return jit(entries), line, jit(value), jit(ask_ahead)
 
 
 def sparse_product(dtype: Any, *storage: Any) -> Any:
     """Each of `lines` becomes [1, x] Θᵀ for its row."""
-    entries, line, value = _sparse_readers(dtype, *storage)
+    entries, line, value, ask_ahead = _sparse_readers(dtype, *storage)
     size, lanes = np.dtype(dtype).itemsize, REGISTER_LANES[dtype]
 
     def op(arguments: int, step: int) -> None:
@@ -135,7 +154,9 @@ def sparse_product(dtype: Any, *storage: Any) -> Any:
             out = s.lines + b * s.pitch
             for i in range(0, units, lanes):
                 store(out + i * size, load_first(s.theta + offset + i * size, zero, units - i))
-            for entry in entries(s, pointer(s.rows, np.int64)[b]):
+            own = entries(s, pointer(s.rows, np.int64)[b])
+            for entry in own:
+                ask_ahead(s, entry, own.stop, offset)
                 weights, x = line(s, entry) + offset, repeated(value(s, entry), zero)
                 for i in range(0, units, lanes):
                     theta = load_first(weights + i * size, zero, units - i)
@@ -146,32 +167,41 @@ def sparse_product(dtype: Any, *storage: Any) -> Any:
 
 def sparse_outer_product(dtype: Any, *storage: Any) -> Any:
     """`theta`, a gradient, becomes [1, x]ᵀ `lines`. Only what the last batch wrote needs clearing."""
-    entries, line, value = _sparse_readers(dtype, *storage)
+    entries, line, value, ask_ahead = _sparse_readers(dtype, *storage)
     size, lanes = np.dtype(dtype).itemsize, REGISTER_LANES[dtype]
 
     @jit
     def clear(out: int, units: int) -> None:
-        for i in range(0, units, lanes):
-            store_first(out + i * size, zeros(dtype, lanes), units - i)
+        """This and the next avoid masked stores, which are slow on AMD's CPUs."""
+        if units < lanes:
+            store_first(out, zeros(dtype, lanes), units)
+        else:
+            for i in range(0, units, lanes):
+                store(out + min(i, units - lanes) * size, zeros(dtype, lanes))
 
     @jit
     def add_multiple(out: int, factor: Any, delta: int, units: int) -> None:
-        zero = zeros(dtype, lanes)
-        for i in range(0, units, lanes):
-            before = load_first(out + i * size, zero, units - i)
-            store_first(out + i * size, multiply_add(factor, load(delta + i * size, zero), before), units - i)
+        zero, whole = zeros(dtype, lanes), units - units % lanes
+        for at in range(0, whole * size, lanes * size):
+            store(out + at, multiply_add(factor, load(delta + at, zero), load(out + at, zero)))
+        for i in range(whole, units):
+            pointer(out, dtype)[i] += factor * pointer(delta, dtype)[i]
 
     def op(arguments: int, step: int) -> None:
         s = record(arguments, SPARSE)
         rows, earlier_rows = pointer(s.rows, np.int64), pointer(s.earlier_rows, np.int64)
         clear(s.theta, s.units)
         for b in range(s.count):
-            for entry in entries(s, earlier_rows[b]):
+            own = entries(s, earlier_rows[b])
+            for entry in own:
+                ask_ahead(s, entry, own.stop, 0)
                 clear(line(s, entry), s.units)
             earlier_rows[b] = rows[b]
         for b in range(s.count):
             add_multiple(s.theta, dtype(1), s.lines + b * s.pitch, s.units)
-            for entry in entries(s, rows[b]):
+            own = entries(s, rows[b])
+            for entry in own:
+                ask_ahead(s, entry, own.stop, 0)
                 add_multiple(line(s, entry), value(s, entry), s.lines + b * s.pitch, s.units)
 
     return op
