@@ -215,7 +215,7 @@ def test_max_time_covers_the_whole_fit_and_the_schedule_still_ends(monkeypatch):
         return slow
 
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(Trainer, "_results", taking(1, Trainer._results))
+    monkeypatch.setattr(Trainer, "_validated", taking(1, Trainer._validated))
     monkeypatch.setattr(learning, "fit_encoder", taking(4, learning.fit_encoder))
     model = TabularRegressor(**QUICK, max_time=14).fit(X, Y)
     assert 12 <= clock[0] <= 15  # it may end with its epoch
