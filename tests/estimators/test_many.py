@@ -16,7 +16,7 @@ from gpunn import (
     fit_together,
 )
 from gpunn.engines.ops import Walk
-from gpunn.training.plan import Planner
+from gpunn.training import trainer
 from tests.support import assert_close, problem
 
 X, SIGNAL = problem(70, 4, 3, "huber")
@@ -34,15 +34,21 @@ BASE = {
 @pytest.fixture
 def epochs(monkeypatch):
     """The row order of each epoch that any stack runs."""
-    seen, plan = [], Planner.next_epoch
+    seen, build = [], trainer.build_engine
 
-    def watched(*arguments):
-        planned = plan(*arguments)
-        order = planned.epoch.order
-        seen.append((order.resolved, order.walks.copy(), len(order.shuffles)))
-        return planned
+    def build_watched(*arguments):
+        name, engine = build(*arguments)
+        start = engine.start_epoch
 
-    monkeypatch.setattr(Planner, "next_epoch", watched)
+        def watched(epoch):
+            order = epoch.order
+            seen.append((order.resolved, order.walks.copy(), len(order.shuffles)))
+            start(epoch)
+
+        engine.start_epoch = watched
+        return name, engine
+
+    monkeypatch.setattr(trainer, "build_engine", build_watched)
     return seen
 
 
