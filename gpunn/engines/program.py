@@ -225,6 +225,11 @@ def last_writer(program: Program, value: Value) -> int:
     return max(index for index, buffers in enumerate(written) if value.buffer in buffers)
 
 
+def last_outer_product(program: Program) -> int:
+    """The index of the last gradient product. Those that ran beside backprop must have ended by then."""
+    return max(index for index, op in enumerate(program.ops) if isinstance(op, OuterProduct))
+
+
 def early_outer_products(program: Program) -> dict[int, OuterProduct]:
     """By index, those whose δ is known while backprop has more to do: they can run beside it."""
     products = {index: op for index, op in enumerate(program.ops) if isinstance(op, OuterProduct)}

@@ -16,6 +16,7 @@ from gpunn.engines.ops import Epoch, Order, Plan, Setting, Stack, Walk
 from gpunn.layers import dropout
 from gpunn.layers.architecture import Array
 from gpunn.optimizers import OPTIMIZERS
+from gpunn.training.bookkeeping import Bookkeeper
 from gpunn.training.fit import ModelFit
 from gpunn.training.randomness import Draw, Shuffler
 from gpunn.training.stacking import Batches
@@ -79,25 +80,29 @@ class Planner:
             if line == len(self.shufflers):
                 self.shufflers.append(Shuffler(*arguments))
 
-    def next_epoch(self, running: Array, rates: Array) -> PlannedEpoch:
-        """It may have been planned ahead: `revise` it unless `running` and `rates` are as they were."""
-        self._latest, self._ahead = self._ahead or self._plan(running, rates), None
-        return self._latest
+    def next_epoch(self, books: Bookkeeper) -> PlannedEpoch:
+        planned = self._ahead or self._plan(books.running, books.rates, self._after_latest())
+        self._latest, self._ahead = planned, None
+        if not books.has_postponed:  # postponed results stop no model and change no rate
+            self._revise(planned, books)
+        return planned
 
-    def revise(self, planned: PlannedEpoch, running: Array, rates: Array, clock: tuple[Array, float]) -> None:
-        """`clock` is each model's seconds so far, and those of the last epoch."""
+    def _revise(self, planned: PlannedEpoch, books: Bookkeeper) -> None:
+        """Allow for what has happened since it was planned."""
+        running, rates = books.running, books.rates
         if (stopped := planned.running & ~running).any():
             _leave_out(planned, np.flatnonzero(stopped))
         if np.isfinite(self._time_to_anneal).any() or (planned.rates != rates)[running].any():
             planned.rates = rates.copy()
-            self._fill_rates(planned, clock)
+            self._fill_rates(planned, clock=(books.seconds, books.epoch_seconds))
 
     def plan_ahead(self) -> Epoch | None:
         """It touches no fit and nothing that the engine reads, so another thread may run it."""
         assert self._latest is not None
-        if (self._after_latest().epochs < self._last_epochs)[self._latest.running].any():
+        before = self._after_latest()
+        if (before.epochs < self._last_epochs)[self._latest.running].any():
             self._latest.draws = [shuffler.latest() for shuffler in self.shufflers]
-            self._ahead = self._plan(self._latest.running, self._latest.rates)
+            self._ahead = self._plan(self._latest.running, self._latest.rates, before)
         return self._ahead.epoch if self._ahead else None
 
     def record_draws(self, among: Array = True) -> None:
@@ -115,7 +120,7 @@ class Planner:
         (epochs, steps), running = self._latest.before, self._latest.running
         return Counts(epochs + running, steps + running * self._latest.sizes.steps_taken[-1])
 
-    def _plan(self, running: Array, rates: Array) -> PlannedEpoch:
+    def _plan(self, running: Array, rates: Array, before: Counts) -> PlannedEpoch:
         shuffles = np.zeros((len(self.shufflers), self._batches.length), np.int32)
         for line in set(self._batches.walks[:, Walk.SHUFFLE][running].tolist()):
             order = self.shufflers[line].advance()
@@ -127,7 +132,7 @@ class Planner:
         np.multiply(sizes.inverse_weight, running, out=epoch.plan[..., Plan.INVERSE_BATCH_WEIGHT])
         np.multiply(sizes.loss_weight, running, out=epoch.plan[..., Plan.LOSS_WEIGHT])
         rows = sizes.rows.sum(axis=0) * running, sizes.rows.sum(axis=1, where=running)
-        planned = PlannedEpoch(epoch, sizes, self._after_latest(), running.copy(), rates.copy(), *rows)
+        planned = PlannedEpoch(epoch, sizes, before, running.copy(), rates.copy(), *rows)
         self._fill_rates(planned, clock=None)
         return planned
 
@@ -148,7 +153,10 @@ class Planner:
         return sizes
 
     def _fill_rates(self, planned: PlannedEpoch, clock: tuple[Array, float] | None) -> None:
-        """The columns that follow from the learning rates, and from how many steps each model has taken."""
+        """The columns that follow from the learning rates, and from how many steps each model has taken.
+
+        `clock` is each model's seconds so far, and those of the last epoch.
+        """
         plan, rate, before = planned.epoch.plan, planned.rates, planned.before
         count = np.maximum(planned.sizes.steps_taken + before.steps, 1)
         if self._has_cosine:

@@ -89,10 +89,8 @@ class Trainer:
 
     def run_epoch(self, on_rows: Callable[[int], None]) -> None:
         engine, books, started = self._engine, self._books, time.perf_counter()
-        planned, deadline = self._planner.next_epoch(books.running, books.rates), math.inf
-        if not books.has_postponed:
-            self._planner.revise(planned, books.running, books.rates, (books.seconds, books.epoch_seconds))
-            deadline = started + self._time_left()
+        planned = self._planner.next_epoch(books)
+        deadline = math.inf if books.has_postponed else started + self._time_left()
         rows, done = planned.rows_by_step, 0
         engine.start_epoch(planned.epoch)
         if self._overlaps_epochs:

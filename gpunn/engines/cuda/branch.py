@@ -9,7 +9,7 @@ import cupy
 from gpunn.engines.cuda.cublas import Products
 from gpunn.engines.cuda.kernel import Call
 from gpunn.engines.cuda.ops import CupyOps
-from gpunn.engines.program import OuterProduct, early_outer_products, last_writer
+from gpunn.engines.program import early_outer_products, last_outer_product, last_writer
 
 
 class _Branch:
@@ -43,6 +43,5 @@ def calls_with_branch(ops: CupyOps) -> list[list[Call]]:
             forks = [partial(branch.fork, call) for call in ops.bind_outer_product(op, branch.products)]
             calls[last_writer(program, op.delta)] += forks
             calls[index] = []
-        last = max(index for index, op in enumerate(program.ops) if isinstance(op, OuterProduct))
-        calls[last].append(branch.join)
+        calls[last_outer_product(program)].append(branch.join)
     return calls

@@ -95,7 +95,7 @@ class Phases:
                 continue
             offset, units = layout.offsets[number], layout.shapes[number][1]
             shares = [range(*span) for span in pairwise(self._cuts(number, waits))][part :: self._parts]
-            # Each block's gradient goes where the largest one's belongs, which so stays in the cache.
+            # To stay in the cache, this thread's blocks all reuse one place: that of the largest.
             gradient = address(own.gradient) + (offset + max(shares, key=len).start * units) * size
             for lines in filter(len, shares):
                 start, stop = offset + lines.start * units, offset + lines.stop * units

@@ -17,7 +17,7 @@ from queue import SimpleQueue
 import numpy as np
 
 from gpunn.engines.numpy.ops import NumpyOps
-from gpunn.engines.program import OuterProduct, early_outer_products, last_writer
+from gpunn.engines.program import early_outer_products, last_outer_product, last_writer
 
 Call = Callable[[], object]
 
@@ -83,13 +83,12 @@ def find_forks(ops: NumpyOps) -> dict[int, list[int]]:
 
 
 def calls_with_branch(ops: NumpyOps, forks: dict[int, list[int]], branch: Branch) -> list[Call]:
-    """As `ops.recorded`, but that the branch is given these products, and the next step's gather."""
+    """`ops.recorded`, with these products and the next step's gather handed to the branch."""
     calls = ops.calls_by_op()
     for after, products in forks.items():
         calls[after].append(partial(branch.fork, *(call for index in products for call in calls[index])))
         for index in products:
             calls[index] = []
     calls[0].append(partial(ops.feed.gather_ahead, branch.fork))
-    last = max(index for index, op in enumerate(ops.program.ops) if isinstance(op, OuterProduct))
-    calls[last].append(branch.join)
+    calls[last_outer_product(ops.program)].append(branch.join)
     return [call for own in calls for call in own]

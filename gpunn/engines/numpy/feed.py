@@ -83,7 +83,7 @@ class HostFeed:
             self._input_bytes[:], self._truth_bytes[:] = self._slots[step % self._span]
 
     def allow_gathering_ahead(self) -> None:
-        """From here on, one step at a time. Sparse rows are read where they lie, so they cannot be."""
+        """Give the next batch a spare buffer, which another thread can fill. Sparse rows have none."""
         if not self._sparse:
             self._span, self._gathered = 1, self.step
             self._make_slots()

@@ -13,7 +13,6 @@ from gpunn.engines.ops import Plan, Setting, Stack, Total
 from gpunn.engines.program import Update
 from gpunn.layers.parameters import Array, Layout
 
-_PIECE = LONGEST_BLAS_VECTOR  # the formula makes a dozen passes, and this many parameters stay in cache
 _INVERSE_BATCH_WEIGHT, _LOSS_WEIGHT = int(Plan.INVERSE_BATCH_WEIGHT), int(Plan.LOSS_WEIGHT)
 _SQUARES = int(Total.SQUARES)
 
@@ -27,8 +26,9 @@ def _pieces(layout: Layout, dtype: np.dtype[np.floating]) -> list[tuple[slice, f
         runs.append((runs.pop()[0] if continues else start, stop, rate))
     pieces, is_weight = [], layout.is_weight()
     for start, stop, rate in runs:
-        for first in range(start, stop, _PIECE):
-            piece = slice(first, min(stop, first + _PIECE))
+        # The formula makes a dozen passes, and this many parameters stay in cache.
+        for first in range(start, stop, LONGEST_BLAS_VECTOR):
+            piece = slice(first, min(stop, first + LONGEST_BLAS_VECTOR))
             pieces.append((piece, rate, None if is_weight[piece].all() else is_weight[piece].astype(dtype)))
     return pieces
 

@@ -172,7 +172,7 @@ def sparse_outer_product(dtype: Any, *storage: Any) -> Any:
 
     @jit
     def clear(out: int, units: int) -> None:
-        """This and the next avoid masked stores, which are slow on AMD's CPUs."""
+        """The last store overlaps the one before it, as a masked store is slow on AMD's CPUs."""
         if units < lanes:
             store_first(out, zeros(dtype, lanes), units)
         else:
@@ -184,7 +184,7 @@ def sparse_outer_product(dtype: Any, *storage: Any) -> Any:
         zero, whole = zeros(dtype, lanes), units - units % lanes
         for at in range(0, whole * size, lanes * size):
             store(out + at, multiply_add(factor, load(delta + at, zero), load(out + at, zero)))
-        for i in range(whole, units):
+        for i in range(whole, units):  # one by one, again to avoid a masked store
             pointer(out, dtype)[i] += factor * pointer(delta, dtype)[i]
 
     def op(arguments: int, step: int) -> None:
