@@ -38,6 +38,7 @@ def branching(monkeypatch):
 
     def start(waits=True):
         monkeypatch.setattr(branch, "_WORTH_A_WAKE_UP", 1)
+        monkeypatch.setattr(branch, "_SMALLEST_BATCH", 1)
         monkeypatch.setattr(eager, "_STEPS_WORTH_A_THREAD", 4)
         monkeypatch.setattr(eager, "cores_left_by_blas", lambda size: 2)
         monkeypatch.setattr(Branch, "fork", fork_and_wait if waits else fork)
@@ -102,11 +103,14 @@ def test_an_error_on_the_second_thread_is_raised():
         helper.join()
 
 
-@pytest.mark.parametrize(("width", "cores", "branches"), [(128, 2, True), (128, 1, False), (32, 2, False)])
-def test_only_large_products_with_a_core_to_spare_branch(width, cores, branches, monkeypatch):
+@pytest.mark.parametrize(
+    ("width", "batch", "cores", "branches"),
+    [(128, 256, 2, True), (128, 256, 1, False), (32, 256, 2, False), (256, 128, 2, False)],
+)
+def test_only_large_products_and_batches_branch_onto_a_spare_core(width, batch, cores, branches, monkeypatch):
     started, running = [], Branch.running
     monkeypatch.setattr(Branch, "running", lambda self: started.append(self) or running(self))
     monkeypatch.setattr(eager, "cores_left_by_blas", lambda size: cores)
     network = gpunn.Network([6, width, width, 3], device="cpu", engine="eager")
-    network.fit(np.tile(X, (11, 1)), np.tile(LABELS, 11), 1, 256)
+    network.fit(np.tile(X, (11, 1)), np.tile(LABELS, 11), 1, batch)
     assert bool(started) == branches

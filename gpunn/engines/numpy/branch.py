@@ -22,6 +22,7 @@ from gpunn.engines.program import early_outer_products, last_outer_product, last
 Call = Callable[[], object]
 
 _WORTH_A_WAKE_UP = 1 << 22  # multiply-adds
+_SMALLEST_BATCH = 200  # with fewer rows, fetching a gradient from another core takes longer than making it
 
 
 class Branch:
@@ -71,7 +72,7 @@ def find_forks(ops: NumpyOps) -> dict[int, list[int]]:
     One that is too small to wake the branch for goes with the next that is not.
     """
     rows, forks = ops.stack.models * ops.batch, dict[int, list[int]]()
-    if rows * ops.stack.layout.largest < _WORTH_A_WAKE_UP:
+    if ops.batch < _SMALLEST_BATCH or rows * ops.stack.layout.largest < _WORTH_A_WAKE_UP:
         return forks
     early = early_outer_products(ops.program)
     waiting: list[int] = []
