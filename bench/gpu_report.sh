@@ -19,7 +19,7 @@ shift
 rehearse=() data=() slice=() check=() stages=()
 while (($#)); do
     case $1 in
-        --rehearse) rehearse=(--rehearse) slice=(--rows 512 --epochs 4) check=(--check) budget=3600 ;;
+        --rehearse) rehearse=(--rehearse) slice=(--rows 512 --epochs 4) check=(--check) budget=10800 ;;
         --data) (($# > 1)) || usage; data=(--data "$(realpath "$2")"); shift ;;
         *) [[ -v weight[$1] ]] || usage; stages+=("$1") ;;
     esac

@@ -22,7 +22,8 @@ HELPERS = """
 
 
 def printed_by(code, before="", **variables):
-    return run_python(f"\n    {before}{HELPERS}    {code}", **variables).splitlines()
+    # The back end is gpunn's to choose here, though the GPU report forces one on the other tests.
+    return run_python(f"\n    {before}{HELPERS}    {code}", GPUNN_BACKEND="", **variables).splitlines()
 
 
 def cuda_major():
