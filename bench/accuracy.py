@@ -13,7 +13,9 @@ import numpy as np
 import pandas as pd
 from scipy.stats import gmean
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
+from sklearn.decomposition import TruncatedSVD
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
@@ -21,25 +23,36 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from threadpoolctl import threadpool_limits
 
 import gpunn
-from bench.accuracy_tables import LONG, READERS, SUITE, Split
+from bench.accuracy_tables import HARD, LONG, READERS, SUITE, Split
 
 Result = dict[str, float]  # error, score, seconds, and for gpunn's regressor the coverage of its intervals
 Fitted = tuple[Any, Callable[[pd.DataFrame], Any]]  # a model, and what readies a frame for it
 
 
-def _for_trees(training: pd.DataFrame) -> Callable[[pd.DataFrame], pd.DataFrame]:
-    """Text as categories, and a date as its time, weekday, day of the year and hour."""
+def _for_trees(training: pd.DataFrame, ids: tuple[str, ...]) -> Callable[[pd.DataFrame], pd.DataFrame]:
+    """Text and `ids` as categories, free text as 64 components of its TF-IDF, and a date in four parts."""
+    as_text = dict.fromkeys(ids, str)
+    training = training.astype(as_text | dict.fromkeys(training.select_dtypes("datetime"), str))
     texts = training.select_dtypes(exclude=["number", "bool"]).fillna("").astype(str)
     dates = [name for name in texts if texts[name].str.match(r"\d{4}-\d\d-\d\d").all()]
+    topics = {
+        name: make_pipeline(TfidfVectorizer(), TruncatedSVD(64, random_state=0)).fit(column)
+        for name, column in texts.items()
+        if column.nunique() > len(column) / 2 and column.str.count(" ").mean() >= 2
+    }
     labels = {name: pd.CategoricalDtype(sorted({"", *texts[name]})) for name in texts if name not in dates}
 
     def ready(frame: pd.DataFrame) -> pd.DataFrame:
         columns = []
-        for name, column in frame.items():
+        for name, column in frame.astype(as_text).items():
             if name in dates:
                 when = pd.to_datetime(column, utc=True).dt
                 seconds = when.as_unit("s").astype("int64")
                 columns += [seconds, when.day_of_week, when.day_of_year, when.hour]
+            elif name in topics:
+                columns += [
+                    pd.Series(one, frame.index) for one in topics[name].transform(column.fillna("")).T
+                ]
             elif name in labels:
                 columns.append(column.where(column.isin(labels[name].categories), "").astype(labels[name]))
             else:
@@ -52,7 +65,7 @@ def _for_trees(training: pd.DataFrame) -> Callable[[pd.DataFrame], pd.DataFrame]
 def _catboost(split: Split, seed: int, device: str) -> Fitted:
     import catboost
 
-    ready = _for_trees(split.X)
+    ready = _for_trees(split.X, split.ids)
     X = ready(split.X)
     model = getattr(catboost, f"CatBoost{split.task}")(
         random_seed=seed, thread_count=1, verbose=False, allow_writing_files=False
@@ -63,19 +76,15 @@ def _catboost(split: Split, seed: int, device: str) -> Fitted:
 def _lightgbm(split: Split, seed: int, device: str) -> Fitted:
     import lightgbm
 
-    ready = _for_trees(split.X)
+    ready = _for_trees(split.X, split.ids)
     model = getattr(lightgbm, f"LGBM{split.task}")(random_state=seed, n_jobs=1, verbose=-1)
     return model.fit(ready(split.X), split.y), ready
 
 
 def _scikit_learn(split: Split, seed: int, device: str) -> Fitted:
     """On imputed, standardised and one-hot columns, and a standardised target."""
-    ready = _for_trees(split.X.astype(dict.fromkeys(split.codes, str)))
-
-    def with_codes(frame: pd.DataFrame) -> pd.DataFrame:
-        return ready(frame.astype(dict.fromkeys(split.codes, str)))
-
-    X = with_codes(split.X)
+    ready = _for_trees(split.X, split.codes + split.ids)
+    X = ready(split.X)
     is_label = (X.dtypes == "category").to_numpy()
     columns = make_column_transformer(
         (make_pipeline(SimpleImputer(strategy="median"), StandardScaler()), ~is_label),
@@ -85,11 +94,13 @@ def _scikit_learn(split: Split, seed: int, device: str) -> Fitted:
     if split.task == "Regressor":
         model = TransformedTargetRegressor(MLPRegressor(random_state=seed), transformer=StandardScaler())
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return make_pipeline(columns, model).fit(X, split.y), with_codes
+        return make_pipeline(columns, model).fit(X, split.y), ready
 
 
 def _gpunn(effort: str, split: Split, seed: int, device: str) -> Fitted:
-    model = getattr(gpunn, f"Tabular{split.task}")(effort=effort, random_state=seed, device=device)
+    model = getattr(gpunn, f"Tabular{split.task}")(
+        effort=effort, categorical_features=split.ids, on_drift="warn", random_state=seed, device=device
+    )
     return model.fit(split.X, split.y), lambda frame: frame
 
 
@@ -120,7 +131,8 @@ def _mean_over_seeds(contender: str, split: Split, seeds: int, device: str) -> R
 
 def _warm_up(contender: str, splits: list[Split], device: str) -> None:
     """One untimed fit for each loss, so that compiling, which a machine does once, is in no table's time."""
-    by_loss = {(split.task, len(np.unique(split.y)) == 2): split for split in splits}
+    longest_first = sorted(splits, key=lambda split: -split.X.size)
+    by_loss = {(split.task, len(np.unique(split.y)) == 2): split for split in longest_first}
     for split in by_loss.values():
         CONTENDERS[contender](split, 0, device)
 
@@ -167,7 +179,7 @@ def _options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.accuracy", description=__doc__)
     add = parser.add_argument
     add("folder", type=Path, help="that holds the files which docs/accuracy.md lists")
-    add("--tables", nargs="+", choices=[*READERS, "suite", "long"], default=["suite"])
+    add("--tables", nargs="+", choices=[*READERS, "suite", "hard", "long"], default=["suite"])
     add("--contenders", nargs="+", choices=CONTENDERS, default=["catboost", "lightgbm", "fast", "balanced"])
     add("--show", choices=["error", "score"], default="error", help="the score is accuracy or R²")
     add("--seeds", type=int, default=1, help="to average over; the split stays the same")
@@ -177,7 +189,7 @@ def _options(arguments: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.seeds < 1:
         parser.error(f"--seeds is {options.seeds}. Use at least 1")
-    sets = {"suite": list(SUITE), "long": list(LONG)}
+    sets = {"suite": list(SUITE), "hard": list(HARD), "long": list(LONG)}
     names = [name for given in options.tables for name in sets.get(given, [given])]
     try:
         options.splits = {name: READERS[name](options.folder) for name in names}

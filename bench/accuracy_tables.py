@@ -27,6 +27,20 @@ SUITE = {
     "hotel-rates": "Regressor",
     "chicago": "Regressor",
 }
+# Each with its task, and its columns of numbers that are IDs.
+HARD = {
+    "singapore-flats": ("Regressor", ["postal"]),
+    "houston-delays": ("Classifier", ["FlightNum"]),
+    "dominicks-demand": ("Regressor", ["store", "brand"]),
+    "belgian-claims": ("Regressor", ["postcode"]),
+    "basket-fraud": ("Classifier", []),
+    "amazon-access": ("Classifier", slice(None)),
+    "hiva-molecules": ("Classifier", []),
+    "permeability": ("Regressor", []),
+    "coffee-reviews": ("Regressor", []),
+    "game-sales": ("Regressor", []),
+    "gas-drift": ("Classifier", []),
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,7 @@ class Split:
     y: Any
     y_test: Any
     codes: tuple[str, ...] = ()  # numbers that are labels; scikit-learn's MLP is told so, and gpunn is not
+    ids: tuple[str, ...] = ()  # numbers that every contender is told are categories
 
     def error(self, model: Any, X_test: Any) -> float:
         """RMSE for a quantity, 1 − AUC for two classes, and log loss for more."""
@@ -48,11 +63,20 @@ class Split:
         return float(log_loss(self.y_test, probabilities, labels=np.unique(self.y)))
 
 
-def _of_suite(name: str, folder: Path) -> Split:
+def _in_order(task: str, frame: pd.DataFrame, ids: tuple[str, ...] = ()) -> Split:
     """The target is the last column, and the first three quarters of the rows train."""
-    frame = pd.read_csv(folder / "suite" / f"{name}.csv.gz")
     X, y, cut = frame.iloc[:, :-1], frame.iloc[:, -1].to_numpy(), len(frame) * 3 // 4
-    return Split(SUITE[name], X[:cut], X[cut:], y[:cut], y[cut:])
+    return Split(task, X[:cut], X[cut:], y[:cut], y[cut:], ids=ids)
+
+
+def _of_suite(name: str, folder: Path) -> Split:
+    return _in_order(SUITE[name], pd.read_csv(folder / "suite" / f"{name}.csv.gz"))
+
+
+def _hard(name: str, folder: Path) -> Split:
+    task, ids = HARD[name]
+    frame = pd.read_parquet(folder / "hard" / f"{name}.parquet")
+    return _in_order(task, frame, tuple(frame.iloc[:0, :-1].loc[:, ids]))
 
 
 def _at_random(task: str, frame: pd.DataFrame, target: str, codes: tuple[str, ...] = ()) -> Split:
@@ -96,6 +120,7 @@ def _penguins(folder: Path) -> Split:
 LONG = {"housing": _housing, "adult": _adult, "letter": _letter, "bike-hour": _bike_hour}
 READERS: dict[str, Callable[[Path], Split]] = {
     **{name: partial(_of_suite, name) for name in SUITE},
+    **{name: partial(_hard, name) for name in HARD},
     **LONG,
     "wine-white": _wine_white,
     "penguins": _penguins,

@@ -4,6 +4,7 @@ Exits non-zero if a contender failed or did not learn. A missed goal is reported
 """
 
 import argparse
+import importlib.util
 import json
 import sys
 from collections.abc import Iterator
@@ -58,9 +59,14 @@ def plan(options: argparse.Namespace, device: str) -> Iterator[tuple[Row, list[J
     for row in (ROWS[name] for name in options.rows):
         entrants = row.cuda if device == "cuda" else row.cpu
         names = [name for name in entrants if {name, name.partition("-")[0]} & set(options.contenders)]
-        for workload in row.workloads:
-            too_large = device == "cpu" and workload in WORKLOADS and WORKLOADS[workload].gpu_only
-            if names and workload in options.workloads and not too_large:
+        for workload in options.workloads:
+            too_large = (
+                device == "cpu"
+                and row.name == "train"
+                and workload in row.workloads
+                and WORKLOADS[workload].gpu_only
+            )
+            if names and workload in row.workloads and not too_large:
                 shared = (device, options.seconds, data, options.rehearse)
                 jobs = [Job(row.name, workload, name, *shared) for name in names]
                 if options.baseline:
@@ -68,13 +74,11 @@ def plan(options: argparse.Namespace, device: str) -> Iterator[tuple[Row, list[J
                 yield row, jobs
 
 
-def publish(cells: list[Cell], host: dict[str, Any], options: argparse.Namespace) -> None:
+def save(cells: list[Cell], host: dict[str, Any], options: argparse.Namespace) -> str:
+    """Write the table and the JSON file, and return the table."""
     text = f"{machine.summary(host)}\n\n{report.table(cells, host['device'], rehearse=options.rehearse)}"
-    print(text, flush=True)
-    if options.rehearse:  # the files are written all the same, to rehearse that too
-        cells = [Cell(c.row, c.workload, c.contender, "rehearsed" if c.values else c.status) for c in cells]
+    cells, stem = _without_rehearsed_times(cells, options), _stem(options)
     options.out.mkdir(parents=True, exist_ok=True)
-    stem = options.out / ("rehearsal" if options.rehearse else "compare")
     results = {
         "machine": host,
         "cells": list(map(asdict, cells)),
@@ -82,10 +86,25 @@ def publish(cells: list[Cell], host: dict[str, Any], options: argparse.Namespace
     }
     stem.with_suffix(".md").write_text(text + "\n", encoding="utf-8")
     stem.with_suffix(".json").write_text(json.dumps(results, indent=1) + "\n")
+    return text
+
+
+def _stem(options: argparse.Namespace) -> Path:
+    return Path(options.out, "rehearsal" if options.rehearse else "compare")
+
+
+def _without_rehearsed_times(cells: list[Cell], options: argparse.Namespace) -> list[Cell]:
+    if not options.rehearse:
+        return cells
+    return [Cell(c.row, c.workload, c.contender, "rehearsed" if c.values else c.status) for c in cells]
+
+
+def draw_charts(cells: list[Cell], host: dict[str, Any], options: argparse.Namespace) -> None:
     from bench.chart import draw, draw_speed_ups
 
+    cells = _without_rehearsed_times(cells, options)
     hardware = host["gpu"] or f"{host['cpu']}, {host['cores']} cores"
-    draw(cells, hardware, stem.with_suffix(".png"))
+    draw(cells, hardware, _stem(options).with_suffix(".png"))
     if any(cell.row == "train" and cell.values for cell in cells):
         draw_speed_ups(cells, f"Training speed on {hardware}", options.out / "speed.png")
 
@@ -107,9 +126,12 @@ def main(argv: list[str] | None = None) -> int:
             else:
                 rounds = options.rounds or (1 if options.rehearse else row.rounds)
                 cells += measure(jobs, rounds, fresh=row.fresh, uncached=row.uncached)
-    finally:  # an interrupted run keeps what it has measured
+            save(cells, host, options)  # so that even a run that is killed keeps what it has measured
+    finally:
         if cells:
-            publish(cells, host, options)
+            print(save(cells, host, options), flush=True)
+            if importlib.util.find_spec("matplotlib"):
+                draw_charts(cells, host, options)
     return int(any(cell.broken for cell in cells))
 
 

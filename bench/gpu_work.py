@@ -5,10 +5,12 @@ Instructions are those of NVRTC's own machine code. The other counts are the sim
 
 from __future__ import annotations
 
+import argparse
 import importlib
 import math
 import os
 import re
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,12 +20,14 @@ import cupy
 import numpy as np
 
 from bench.gpu_code import Source
+from bench.table_speed import made_up
 from bench.workloads import MODERN, WORKLOADS
-from gpunn import Network
+from gpunn import HashGrid, Network, TabularRegressor
+from gpunn.command.measuring import ENGINE_OF, compiling_afresh
 from gpunn.engines.backend import choose_device
-from gpunn.engines.cuda import cublas, kernel
+from gpunn.engines.cuda import cublas, feed, kernel
 from gpunn.engines.cuda.fused import arguments, engine, rules
-from gpunn.engines.cuda.measuring import ENGINE_OF
+from gpunn.training.plan import Planner
 
 ARCHITECTURES = 75, 80, 90, 120
 COUNTED = "tiny", "tabular", "mnist", "modern"
@@ -109,7 +113,7 @@ def chain_a_step(sizes: Sequence[int], batch: int) -> int:
 def products(work: Callable[[], object]) -> list[tuple[Any, Any, Any]]:
     """The arrays a, b and out of each product that `work` binds."""
     with mock.patch.object(
-        cublas.Products, "record", autospec=True, side_effect=cublas.Products.record
+        cublas.BlasProducts, "record", autospec=True, side_effect=cublas.BlasProducts.record
     ) as spy:
         work()
     return [call.args[1:] for call in spy.call_args_list]
@@ -121,6 +125,58 @@ def gradient_tiles(sizes: Sequence[int]) -> list[tuple[int, ...]]:
         out for a, _, out in products(lambda: fitter(sizes, 24, engine="eager")(1)) if a.shape[2] == 24
     ]
     return [tuple(-(-extent // TILE) for extent in out.shape[1:]) for out in results]
+
+
+def _timed(owner: Any, name: str, seconds: list[float]) -> Any:
+    """A patch that notes the CPU time of each call of this function."""
+    function = getattr(owner, name)
+
+    def call(*given: Any, **more: Any) -> Any:
+        started = time.thread_time()
+        result = function(*given, **more)
+        seconds.append(time.thread_time() - started)
+        return result
+
+    return mock.patch.object(owner, name, call)
+
+
+def table_work(rows: int, columns: int = 30) -> dict[str, float]:
+    """What a default table fit asks of a GPU, in a process that has compiled nothing yet.
+
+    The simulator would need days for the steps, so gpunn's kernels and the products are launched but not run.
+    """
+    X, y = made_up(rows)
+    device, compiles, plans = importlib.import_module("cudasim.device"), list[float](), list[float]()
+    submit = device.submit
+
+    def submit_without_running(stream: Any, work: Any) -> None:
+        is_ours = re.search("gpunn_(?!proof)|spread_|one_block|cuBLAS", work.name)
+        submit(stream, device.Work(work.name, list) if is_ours else work)
+
+    choose_device("cuda")
+    with (
+        _timed(cupy.cuda.compiler, "_compile_with_cache_cuda", compiles),
+        _timed(Planner, "_plan", plans),
+        mock.patch.object(feed, "upload", wraps=feed.upload) as uploads,
+        mock.patch.object(device, "submit", submit_without_running),
+        importlib.import_module("cudasim").count() as counted,
+    ):
+        TabularRegressor(random_state=0, device="cuda").fit(X.iloc[:, :columns], y)
+    shapes = [call.args[0].shape for call in uploads.call_args_list]
+    return {
+        "kernels compiled": len(compiles),
+        "CPU seconds compiling": round(sum(compiles), 1),
+        "MB uploaded": round(counted["h2d_bytes"] / 1e6),
+        "uploads of the inputs": sum(len(s) == 2 and s[0] == rows and s[1] > 1 for s in shapes),
+        "waits": counted["syncs"],
+        "host seconds planning": round(sum(plans), 2),
+    }
+
+
+def _print_table(rows: int) -> None:
+    with compiling_afresh():
+        counts = ", ".join(f"{count:,} {name}" for name, count in table_work(rows).items())
+    print(f"A default fit of a table of {rows:,} rows: {counts}")
 
 
 def _print_graph() -> None:
@@ -138,6 +194,21 @@ def _print_graph() -> None:
     print("  Nodes of a step of tabular that wait for each other:", chain_a_step(**_shape("tabular")))
     tiles = ", ".join(f"{down} × {across}" for down, across in gradient_tiles(WORKLOADS["wide"].layers))
     print(f"  Tiles of {TILE} in wide's gradient products: {tiles}")
+
+
+def _print_field() -> None:
+    """With a grid so fine that its last levels are hashed at each of these sizes."""
+    field = WORKLOADS["field"]
+    fitter(field.layers, 8, encoding=HashGrid(levels=1))(
+        1
+    )  # compiling a kernel launches it, which would count
+    for bits in (14, 18, 22):
+        step = step_counts(field.layers, field.batch, encoding=HashGrid(table_size=2**bits, finest=4096))
+        print(
+            f"  A step of field, 2^{bits} entries a level: {step['kernels']} kernels and {step['gemms']} "
+            f"products; the kernels read {step['kernel_bytes_read']:,} bytes and write "
+            f"{step['kernel_bytes_written']:,}"
+        )
 
 
 def _print_spread(name: str) -> None:
@@ -172,9 +243,15 @@ def _shape(name: str) -> dict[str, Any]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu_work", description=__doc__)
+    parser.add_argument("--table", type=int, metavar="ROWS", help="count a default table fit instead")
+    options = parser.parse_args()
     if not os.environ.get("CUDASIM"):
         raise SystemExit("Only the simulator counts work: tests/cudasim/run python -m bench.gpu_work")
+    if options.table:
+        return _print_table(options.table)
     _print_graph()
+    _print_field()
     print("fused, spread")
     for name in COUNTED:
         _print_spread(name)

@@ -100,14 +100,6 @@ def probe(device: str = "auto") -> dict[str, Any]:
     return dict(json.loads(output))
 
 
-def in_checkout(checkout: Path, script: str, *arguments: str) -> dict[str, float]:
-    """The figures that a script prints as JSON, when the gpunn that it imports is this checkout's."""
-    command = [sys.executable, "-P", script, *arguments]
-    settings = os.environ | {"PYTHONPATH": str(checkout.resolve())}
-    printed = subprocess.run(command, env=settings, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return dict(json.loads(printed))
-
-
 def simulated(machine: dict[str, Any]) -> bool:
     return str(machine["gpu"]).startswith("cudasim")
 

@@ -1,6 +1,7 @@
 """Learning online: one small batch, then one row predicted, again and again, with the data on the host."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,15 @@ def _estimator(job: Job, hidden: tuple[int, ...], rate: float) -> Learner:
         from sklearn.neural_network import MLPRegressor
 
         model = MLPRegressor(**settings)
+    elif job.variant == "network":
+        import gpunn
+
+        net, adam = (
+            gpunn.Network([INPUTS, *hidden, OUTPUTS], loss="squared_error", device=job.device),
+            gpunn.Adam(rate),
+        )
+        learn = getattr(net, "partial_fit", partial(net.fit, epochs=1))  # as a baseline may have to
+        return Learner(partial(learn, optimizer=adam), net.predict, lambda: net.engine_)
     else:
         import gpunn
 

@@ -34,7 +34,10 @@ def products(workload: Workload) -> Counter[Shape]:
     return Counter(
         [(batch, inputs, units) for inputs, units in pairs]
         + [(inputs, batch, units) for inputs, units in pairs]
-        + [(batch, units, inputs) for inputs, units in (pairs if workload.modern else pairs[1:])]
+        + [
+            (batch, units, inputs)
+            for inputs, units in (pairs if workload.modern or workload.grid else pairs[1:])
+        ]
     )
 
 

@@ -28,6 +28,9 @@ _PLAIN = ("gpunn-auto", "sklearn", "torch-eager", "jax")
 _PLAIN_GPU = ("gpunn-auto", "torch-eager", "jax")
 _FIRST = ("gpunn-compiled", *_PLAIN)
 _STACKS = ("gpunn-own", "gpunn-shared", "gpunn-loop")
+_OURS = ("gpunn-auto",)
+_GROWING = ("categories", "numbers", "dates", "digits", "slashes", "commas", "words")
+_SMALL = ("tiny", "tabular")
 _PAIR = ("gpunn-auto", "sklearn")
 
 ROWS = {
@@ -40,15 +43,18 @@ ROWS = {
             (*_ENGINES, *_CPU_PEERS, "products", "limit"),
             (*_GPU, "products"),
         ),
+        Row("gaussian", "rows/s", _SMALL, (*_ENGINES, *_CPU_PEERS[1:]), _GPU),
+        Row("derivatives", "rows/s", _SMALL, (*_ENGINES, *_CPU_PEERS[1:]), _GPU[1:]),
         Row("predict-one", "µs", ("tabular",), _PLAIN, _PLAIN_GPU),
-        Row("predict-bulk", "rows/s", ("tabular",), _PLAIN, _PLAIN_GPU),
+        Row("predict-bulk", "rows/s", ("tabular",), _FIRST, _PLAIN_GPU),
         Row(
             "online",
             "µs",
             ("online",),
-            ("gpunn-auto", "sklearn", "torch-eager"),
+            ("gpunn-auto", "gpunn-network", "sklearn", "torch-eager"),
             ("gpunn-auto", "torch-eager"),
         ),
+        Row("ensemble-one", "x one network's time", ("tiny", "tabular"), _OURS),
         Row("own-rows", "s", ("small",), _STACKS, _STACKS),
         Row("cold", "s", ("tiny",), _FIRST, _PLAIN_GPU, fresh=True),
         Row(
@@ -67,6 +73,12 @@ ROWS = {
         Row("sparse", "rows/s", ("sofia",), _PAIR, needs_data=True),
         Row("grid", "s", ("tabular",), ("gpunn-jobs2", "gpunn-jobs1")),
         Row("search", "s", ("letter",), _PAIR, _PAIR, rounds=2, needs_data=True),
+        Row("ranks", "rows/s", ("wide",), ("gpunn-1x1", "gpunn-1x2", "gpunn-2x1")),
+        Row("host-gap", "ms", ("tiny", "many-1024"), _OURS),
+        Row("table-one", "µs", ("dict", "frame"), _OURS),
+        Row("table-memory", "MB over data", ("million",), _OURS, rounds=1, fresh=True),
+        Row("table-growth", "x time for 10x size", _GROWING, _OURS, rounds=1),
+        Row("streaming", "MB", ("csv", "csv.gz", "jsonl", "parquet"), _OURS, rounds=1, fresh=True),
     )
 }
 
@@ -97,16 +109,25 @@ _OWN_ROWS = [
     Goal("own-rows", "small", "gpunn-own", "gpunn-shared", 1 / 1.3),
     Goal("own-rows", "small", "gpunn-own", "gpunn-loop"),
 ]
+_LOSSES = [
+    Goal(row, name, BEST_GPUNN, BEST_PEER, 2.0) for row in ("gaussian", "derivatives") for name in _SMALL
+]
 
 GOALS = {
     "cpu": [
+        *_LOSSES,
         *_training("gpunn-compiled", "jax", tiny=3.0, tabular=1.6, mnist=1.4, wide=1.1, many=2.0),
         Goal("train", "modern", "gpunn-compiled", "jax"),
+        Goal("train", "field", "gpunn-compiled", BEST_PEER, 3.0),
         *_training("gpunn-eager", "sklearn", tiny=8.0, tabular=3.2, mnist=2.2, wide=1.35),
         *_training("gpunn-compiled", "sklearn", many=20.0),
         *_reported("gpunn-compiled", "sklearn", "torch-compile", "products", "limit"),
         Goal("online", "online", "gpunn-auto", "sklearn", 5.0),
         Goal("online", "online", "gpunn-auto", "torch-eager", 2.0),
+        Goal("online", "online", "gpunn-network", "gpunn-auto", 1.0),
+        *(Goal("ensemble-one", name, "gpunn-auto", None, 3.0) for name in ("tiny", "tabular")),
+        *(Goal("ranks", "wide", name, "gpunn-1x1") for name in ("gpunn-1x2", "gpunn-2x1")),
+        *(Goal("table-growth", name, "gpunn-auto", None, 15.0) for name in _GROWING),
         *_OWN_ROWS,
         Goal("predict-one", "tabular", "gpunn-auto", "sklearn", 3.0),
         Goal("predict-bulk", "tabular", "gpunn-auto", "sklearn", 1.5),
@@ -119,10 +140,12 @@ GOALS = {
         Goal("search", "letter", "gpunn-auto", "sklearn", 5.0),
     ],
     "cuda": [
+        *_LOSSES,
         *_training(BEST_GPUNN, BEST_PEER, tiny=5.0, tabular=2.0, mnist=1.5, many=5.0, many_1024=5.0),
         *_training(BEST_GPUNN, BEST_PEER, wide=1.0, wide_tf32=1.0, wide_bfloat16=1.0),
         *_training(BEST_GPUNN, "products", wide=0.8, wide_tf32=0.8, wide_bfloat16=0.8),
         Goal("train", "modern", BEST_GPUNN, BEST_PEER),
+        Goal("train", "field", BEST_GPUNN, BEST_PEER),
         Goal("online", "online", "gpunn-auto", "torch-eager"),
         *_OWN_ROWS,
         Goal("scaling", "tabular", "gpunn-auto", None, 11.0),

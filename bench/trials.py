@@ -95,7 +95,10 @@ def train(job: Job) -> Trial:
 
         yield None
         yield from (Sample(rate, None) for rate in limit.rates(job.shape(), job.rehearse))
-    contender, y = _enter(job, job.shape())
+    yield from training_speed(job, *_enter(job, job.shape()))
+
+
+def training_speed(job: Job, contender: Contender, y: Array) -> Trial:
     yield None
     contender.fit(1)
     epochs = job.epochs(1)
@@ -142,6 +145,26 @@ def predict(job: Job, *, bulk: bool) -> Trial:
     while True:
         seconds = timed(repeat, calls) / calls
         yield _sample(workload.rows / seconds if bulk else seconds * 1e6, contender, y)
+
+
+def ensemble_one(job: Job) -> Trial:
+    """One row from an ensemble of 8, in the time that one of its members takes."""
+    import gpunn
+
+    workload = job.shape()
+    X, y = workloads.load(replace(workload, rows=min(workload.rows, 20_000)))
+    member = Gpunn(workload, X, y, job.device, job.variant).estimator(job.epochs(1))
+    kind = gpunn.MLPEnsembleRegressor if workload.regression else gpunn.MLPEnsembleClassifier
+    ensemble, row, calls = kind(member, 8).fit(X, y), X[:1], 2 if job.rehearse else 1000
+    error = relative_error(outcome([ensemble], X[:CHECKED_ROWS], workload.regression), y[:CHECKED_ROWS])
+
+    def seconds(model: Any) -> float:
+        return timed(lambda: [model.predict(row) for _ in range(calls)]) / calls
+
+    yield None
+    while True:
+        eight, one = seconds(ensemble), seconds(ensemble.estimators_[0])
+        yield Sample(eight / one, error, f"{1e6 * eight:.0f} µs against {1e6 * one:.0f} µs")
 
 
 def scaling(job: Job) -> Trial:
@@ -243,6 +266,7 @@ TRIALS: dict[str, Callable[[Job], Trial]] = {
     "uncached": cold,
     "predict-one": partial(predict, bulk=False),
     "predict-bulk": partial(predict, bulk=True),
+    "ensemble-one": ensemble_one,
     "memory": memory,
     "scaling": scaling,
     "late": late,

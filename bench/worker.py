@@ -1,5 +1,6 @@
 """One contender's process: answers once on starting, then once for each line that it reads."""
 
+import importlib
 import json
 import os
 import sys
@@ -9,18 +10,35 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from bench import online, own_rows, trials
+from bench import host_gap, losses, online, own_rows, ranks, trials
 from bench.contenders import Missing, NotApplicable
 from bench.trials import Job
 
-TRIALS = trials.TRIALS | {"online": online.trial, "own-rows": own_rows.trial}
+TRIALS = trials.TRIALS | {
+    "online": online.trial,
+    "gaussian": losses.trial,
+    "derivatives": losses.trial,
+    "own-rows": own_rows.trial,
+    "host-gap": host_gap.trial,
+    "ranks": ranks.trial,
+}
+_ON_TABLES = {
+    "table-one": "one_row",
+    "table-memory": "fit_memory",
+    "table-growth": "growth",
+    "streaming": "streaming",
+}
 PEERS = ("sklearn", "torch", "jax", "jaxlib")
 AT_MAX_ITER = "Stochastic Optimizer"  # how scikit-learn's warning starts; every fit here runs to max_iter
 
 
 def replies(job: Job) -> Iterator[dict[str, Any]]:
     try:
-        for sample in TRIALS[job.row](job):
+        # Those on tables import pandas, which would count in the other rows' memory and start-up.
+        trial = TRIALS.get(job.row) or getattr(
+            importlib.import_module("bench.table_trials"), _ON_TABLES[job.row]
+        )
+        for sample in trial(job):
             yield {"status": "ok"} | (asdict(sample) if sample else {})
     except Missing as error:
         yield {"status": "missing", "note": str(error)}

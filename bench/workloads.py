@@ -1,15 +1,18 @@
 """The benchmark workloads and their data: Adam, float32, reshuffled each epoch, and ReLU unless modern."""
 
 import gzip
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bench import field
+
 Array = Any  # NumPy, SciPy, CuPy, PyTorch or JAX, whichever the contender takes
 
-FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
 WAVES, DROPOUT = 6, 0.1
 MODERN = {"embedding": WAVES, "layer_norm": True, "residual": True, "activation": "silu", "dropout": DROPOUT}
@@ -26,6 +29,7 @@ class Workload:
     learning_rate: float = 1e-3
     gpu_only: bool = False
     modern: bool = False  # with all of MODERN
+    grid: field.GridShape | None = None
 
     @property
     def regression(self) -> bool:
@@ -34,12 +38,17 @@ class Workload:
     @property
     def widths(self) -> tuple[int, ...]:
         """The layers as the products see them: an embedding widens the first."""
+        if self.grid:
+            return (self.grid.levels * self.grid.features, *self.layers[1:])
         return (self.layers[0] * (1 + WAVES), *self.layers[1:]) if self.modern else self.layers
 
     def toy(self) -> "Workload":
         """The same kind of work, small enough for a simulated device, and still learned in TOY_EPOCHS."""
         layers = (8, 16, 16, min(self.layers[-1], 3))
         models = min(self.models, 3)
+        if self.grid:
+            small = field.GridShape(levels=3, table_size=32, coarsest=2, finest=8)
+            return replace(self, layers=(2, 16, 16, 1), batch=16, rows=136, learning_rate=0.02, grid=small)
         return replace(self, layers=layers, batch=16, rows=136, models=models, learning_rate=0.02)
 
 
@@ -54,6 +63,7 @@ WORKLOADS = {
         Workload("wide", (1024, 1024, 1024, 1024, 10), 1024, 16_384),
         Workload("many", (16, 64, 64, 1), 128, 20_000, models=32),
         Workload("modern", (54, 128, 128, 7), 256, 100_000, modern=True),
+        Workload("field", (2, 64, 64, 1), 4096, 262_144, learning_rate=0.01, grid=field.GridShape()),
         Workload("many-1024", (16, 64, 64, 1), 128, 20_000, models=1024, gpu_only=True),
         Workload("wide-bfloat16", (4096,) * 4 + (10,), 8192, 16_384, precision="bfloat16", gpu_only=True),
         Workload("wide-tf32", (4096,) * 4 + (10,), 8192, 16_384, precision="tf32", gpu_only=True),
@@ -63,6 +73,8 @@ WORKLOADS = {
 
 def synthetic(workload: Workload) -> tuple[Array, Array]:
     """Data that one epoch visibly learns, with noise so that the gradients never die away."""
+    if workload.grid:
+        return field.image(workload.rows, workload.grid.finest)
     rng = np.random.default_rng(0)
     inputs, outputs = workload.layers[0], workload.layers[-1]
     X = rng.standard_normal((workload.rows, inputs), dtype=np.float32)

@@ -1,30 +1,33 @@
 """Fast multilayer perceptrons with hand-derived backprop, on CUDA GPUs and on the CPU."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from gpunn import public
 from gpunn.engines.backend import get_backend
 from gpunn.errors import DeviceMemoryError, DivergenceError
-from gpunn.formulas.activations import Activation
-from gpunn.formulas.losses import Loss
-from gpunn.inference.gradient_check import check_gradients
+from gpunn.estimators.from_torch import from_torch
+from gpunn.estimators.gradient_check import check_gradients
+from gpunn.estimators.loading import MODULES as _MODULES
+from gpunn.estimators.loading import find as _find
+from gpunn.estimators.loading import load
 from gpunn.network import Network
-from gpunn.optimizers import SGD, Adam
-from gpunn.state import History
-from gpunn.storage import files as files
-from gpunn.storage.from_torch import from_torch
-from gpunn.storage.loading import load
+from gpunn.program.formulas.activations import Activation
+from gpunn.program.formulas.own_losses import Loss, RowLoss
+from gpunn.program.layers.hash_grid import HashGrid
+from gpunn.program.optimizers import SGD, Adam
+from gpunn.program.state import History
+from gpunn.storage.migrations.modules import MovedModules as _MovedModules
 
 if TYPE_CHECKING:
     from gpunn.estimators.classifier import MLPClassifier
     from gpunn.estimators.ensemble import MLPEnsembleClassifier, MLPEnsembleRegressor
+    from gpunn.estimators.from_sklearn import from_sklearn
     from gpunn.estimators.regressor import MLPRegressor
     from gpunn.estimators.search import MLPSearchCV
+    from gpunn.estimators.table_encoder import TableEncoder
     from gpunn.estimators.tabular import TabularClassifier, TabularRegressor
     from gpunn.estimators.together import fit_together
-    from gpunn.storage.from_sklearn import from_sklearn
-    from gpunn.tables.transformer import TableEncoder
 
 __version__ = "0.1.0"
 
@@ -34,6 +37,7 @@ __all__ = [
     "Adam",
     "DeviceMemoryError",
     "DivergenceError",
+    "HashGrid",
     "History",
     "Loss",
     "MLPClassifier",
@@ -42,6 +46,7 @@ __all__ = [
     "MLPRegressor",
     "MLPSearchCV",
     "Network",
+    "RowLoss",
     "TableEncoder",
     "TabularClassifier",
     "TabularRegressor",
@@ -53,12 +58,14 @@ __all__ = [
     "load",
 ]
 
+sys.meta_path.append(_MovedModules)
+
 
 def __getattr__(name: str) -> Any:
     if name == "plot":
         return importlib.import_module("gpunn.plot")
-    if name in public.MODULES:
-        return public.find(name)
+    if name in _MODULES:
+        return _find(name)
     raise AttributeError(f"module 'gpunn' has no attribute {name!r}")
 
 

@@ -6,16 +6,12 @@ import math
 from collections.abc import Collection, Iterable
 from itertools import islice
 from numbers import Integral, Real
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from gpunn.layers.architecture import Architecture
-
 MOST_LAYERS = 1_000
 MOST_WEIGHTS = 2**31 - 1  # of one network
-MOST_WAVES = 10_000  # of an embedding, for each feature
+MOST_FREQUENCIES = 10_000  # of an embedding, for each feature
 MOST_MEMBERS = 10_000
 MOST_ENSEMBLE_WEIGHTS = 2**32
 
@@ -40,20 +36,6 @@ def layer_sizes(name: str, sizes: Iterable[object]) -> tuple[int, ...]:
             f"{name} has over {MOST_LAYERS:,} layers, the limit. Give each layer's units, as (64, 64)."
         )
     return tuple(whole_number(f"{name}[{i}]", size) for i, size in enumerate(listed))
-
-
-def network_size(name: str, architecture: Architecture, members: int = 1) -> None:
-    sizes, weights = architecture.layout.sizes, architecture.n_parameters
-    if weights > MOST_WEIGHTS:
-        raise ValueError(
-            f"{name} gives layers of {sizes[:10]} units, with {weights:,} weights. "
-            f"A network has at most {MOST_WEIGHTS:,}: use narrower layers."
-        )
-    if members * weights > MOST_ENSEMBLE_WEIGHTS:
-        raise ValueError(
-            f"n_estimators={members} networks of {weights:,} weights each have more than the "
-            f"{MOST_ENSEMBLE_WEIGHTS:,} that an ensemble may. Lower n_estimators or {name}."
-        )
 
 
 def number(

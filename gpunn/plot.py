@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from gpunn import checks
-from gpunn.layers.architecture import Array
+from gpunn.data.arrays import to_host
+from gpunn.data.reading import as_numbers
 from gpunn.network import Network
-from gpunn.state import History
+from gpunn.program.parameters import Array
+from gpunn.program.state import History
 
 try:
     from matplotlib import pyplot, ticker
@@ -23,6 +25,7 @@ except ImportError as error:
 __all__ = ["history", "importances", "network", "weights"]
 
 _POSITIVE, _NEGATIVE = "#b2182b", "#2166ac"  # the ends of the colour map of `weights`
+_BEHIND_TEXT = {"facecolor": "white", "edgecolor": "none", "pad": 0.8}
 _MOST_UNITS = 32
 _MOST_LABELLED = 40  # weights; more numbers than that would cover each other
 
@@ -48,7 +51,7 @@ def _histories(model: Any) -> list[History]:
     if isinstance(model, History):
         return [model]
     if hasattr(model, "explain"):  # a table model
-        return [state.progress.history for state in model._fitted().mixture.states]
+        return [state.progress.history for state in model._ensemble().states]
     return [network.history_ for network in _networks(model)]
 
 
@@ -106,10 +109,13 @@ def network(
     *,
     inputs: Sequence[Any] | None = None,
     outputs: Sequence[Any] | None = None,
+    row: Any = None,
+    target: Any = None,
 ) -> Axes:
     """A small network: red weights are positive, blue ones negative, and "+1" feeds the biases.
 
     `inputs` and `outputs` name the units; by default an estimator's columns and classes do.
+    With a `row` of inputs, each unit shows its u and h for it; with that row's `target`, also its δ.
     """
     theta = _theta(model)
     sizes = [theta[0].shape[1] - 1, *map(len, theta)]
@@ -121,11 +127,12 @@ def network(
     classes = getattr(model, "classes_", None)
     if outputs is None and classes is not None:
         outputs = classes[-sizes[-1] :]  # one unit for two classes stands for the second
-    inputs = _names(
-        "inputs", getattr(model, "feature_names_in_", None) if inputs is None else inputs, sizes[0]
-    )
+    if inputs is None and getattr(model, "n_features_in_", None) == sizes[0]:  # not so behind an encoding
+        inputs = getattr(model, "feature_names_in_", None)
+    inputs = _names("inputs", inputs, sizes[0])
     outputs = _names("outputs", outputs, sizes[-1])
-    ax = _axes(ax, (2 + 2.4 * len(theta), min(10, 1.6 + 0.8 * max(sizes))))
+    values = _unit_values(model, row, target)
+    ax = _axes(ax, (2 + 2.4 * len(theta), min(10, 1.6 + (1.3 if values else 0.8) * max(sizes))))
     # Each layer's heights, the bias unit's first.
     heights = [(size - 1) / 2 - np.arange(-1, size) for size in sizes]
     _draw_weights(ax, theta, heights)
@@ -142,9 +149,46 @@ def network(
             ax.annotate(
                 name, (layer, y), offset, textcoords="offset points", ha=align, va="center", parse_math=False
             )
-    ax.margins(0.08, 0.08)
+    for layer, (texts, height) in enumerate(zip(values, heights)):
+        for text, y in zip(texts, height[1:]):
+            style: dict[str, Any] = {
+                "ha": "center",
+                "va": "top",
+                "size": 8,
+                "zorder": 5,
+                "bbox": _BEHIND_TEXT,
+            }
+            ax.annotate(text, (layer, y), (0, -diameter / 2 - 3), textcoords="offset points", **style)
+    ax.margins(0.08, 0.2 if values else 0.08)
     ax.set_axis_off()
     return ax
+
+
+def _unit_values(model: Any, row: Any, target: Any) -> list[list[str]]:
+    """For each layer from the inputs on, the lines to write below each unit."""
+    if row is None:
+        if target is not None:
+            raise ValueError("target needs the row of inputs that it belongs to. Give row too.")
+        return []
+    net, x = _networks(model)[0], to_host(as_numbers("row", row))
+    if x.size != (features := net.layer_sizes[0]):
+        raise ValueError(f"row has shape {x.shape}. Give one row of {features} inputs.")
+    x = x.reshape(1, -1)
+    forward = net.forward(x)
+    shown = {"u": forward.u, "h": forward.h}
+    if target is not None:
+        target, classes = to_host(target), getattr(model, "classes_", None)
+        if classes is not None and np.size(target) == 1:
+            if not len(numbers := np.flatnonzero(classes == np.ravel(target)[0])):
+                raise ValueError(f"target={target!r} is not a class. Use one of {classes.tolist()}.")
+            target = numbers
+        shown["δ"] = net.backward(x, np.reshape(target, (1, -1))).delta
+    # An embedding widens the first layer's inputs, and a loss's prediction may not be one for each output.
+    texts = [[f"x = {value:.3g}" for value in x[0]]]
+    for layer, units in enumerate(net.layer_sizes[1:]):
+        own = {name: values[layer][0] for name, values in shown.items() if values[layer].shape[1] == units}
+        texts.append(["\n".join(f"{name} = {own[name][k] + 0:.3g}" for name in own) for k in range(units)])
+    return texts
 
 
 def _names(what: str, names: Any, count: int) -> list[str]:
@@ -178,7 +222,7 @@ def _draw_weights(ax: Axes, theta: list[Array], heights: list[Array]) -> None:
                     size=8,
                     ha="center",
                     va="center",
-                    bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.8},
+                    bbox=_BEHIND_TEXT,
                 )
 
 

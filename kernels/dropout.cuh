@@ -1,4 +1,4 @@
-// Dropout masks from a hash of step key, layer, unit and row. Twin of gpunn/layers/dropout.py.
+// Dropout masks from a hash of step key, layer, unit and row. Twin of gpunn/program/layers/dropout.py.
 __device__ inline unsigned mix(unsigned x) {
     x = (x ^ x >> 16) * 0x85EBCA6Bu;
     x = (x ^ x >> 13) * 0xC2B2AE35u;

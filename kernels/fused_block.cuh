@@ -116,7 +116,7 @@ struct Stack {
     const T* settings;  // (M, SETTING_COLUMNS)
     const unsigned* thresholds;  // of dropout, (hidden layers, M)
     const T* gains;  // likewise
-    T* loss_parameter;  // one an output
+    T* constants;  // of the loss: (M, kinds, padded outputs)
     long long size;  // P
     T *parameters, *moments, *gradient;
     double* totals;  // (M, TOTAL_COLUMNS, parts), which the host adds up

@@ -9,7 +9,7 @@ struct RowFeed : Feed<Net::Inputs, Net::Targets> {
 };
 
 // `saved` is (M, rows, SAVED_WIDTH). `now` tells the kernels that follow each model's step. Grid: (tiles, M).
-__global__ void __launch_bounds__(THREADS, 1)
+__global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE)
 spread_rows(const Stack stack, T* saved, int rows, const long long* cursor, Step* now) {
     extern __shared__ __align__(16) T on_chip[];
     const long long model = blockIdx.y;

@@ -1,4 +1,4 @@
-// What formulas are made of: the PRIMITIVES of gpunn/formulas/tracing.py, for float and double.
+// What formulas are made of: the PRIMITIVES of gpunn/program/formulas/tracing.py, for float and double.
 // Each treats NaN as NumPy does, so that divergence is seen. A comparison gives 0 or 1.
 namespace primitive {
 

@@ -21,6 +21,8 @@ OUTPUTS = {
     "cross_entropy": lambda u: np.exp(u) / np.exp(u).sum(),
     "binary_cross_entropy": lambda u: 1 / (1 + np.exp(-u)),
     "poisson": np.exp,
+    "gamma": np.exp,
+    "tweedie": np.exp,
 }
 LOSSES = {
     "squared_error": lambda y, t: (y - t) ** 2,
@@ -28,6 +30,8 @@ LOSSES = {
     "cross_entropy": lambda y, t: -t * math.log(y),
     "binary_cross_entropy": lambda y, t: -t * math.log(y) - (1 - t) * math.log(1 - y),
     "poisson": lambda y, t: t * math.log(t / y) - t + y,
+    "gamma": lambda y, t: t / y - math.log(t / y) - 1,
+    "tweedie": lambda y, t: -4 * t**0.5 + 2 * t / y**0.5 + 2 * y**0.5,
     "absolute_error": lambda y, t: abs(y - t),
     "huber": lambda y, t: (y - t) ** 2 / 2 if abs(y - t) <= 1 else abs(y - t) - 0.5,
     "quantile": lambda y, t: 0.3 * (t - y) if t > y else 0.7 * (y - t),

@@ -21,6 +21,16 @@ SIMULATED = bool(os.environ.get("CUDASIM"))
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="set GPUNN_TEST_DATA to the folder of real tables")
 needs_simulator = pytest.mark.skipif(not SIMULATED, reason="only the simulator can be set to be that machine")
 needs_counters = pytest.mark.skipif(not SIMULATED, reason="only the simulated device counts work")
+needs_card = pytest.mark.skipif(SIMULATED, reason="the simulator cannot run this")
+
+
+def skip_without_nvrtc():
+    """CuPy may be installed without the compiler, which comes in a wheel of its own."""
+    cupy = pytest.importorskip("cupy")
+    try:
+        cupy.cuda.nvrtc.getVersion()
+    except RuntimeError as error:
+        pytest.skip(f"NVRTC does not load: {error}", allow_module_level=True)
 
 
 def _case(device, engine):
@@ -30,6 +40,8 @@ def _case(device, engine):
 
 PLACEMENTS = [_case(device, name) for name, entry in ENGINES.items() for device in entry.classes]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+# For a program in another process, whose small fits `device="auto"` would otherwise keep on the CPU.
+AUTO_TAKES_THE_GPU = "import gpunn; gpunn.engines.cuda.tuning.is_worth_a_gpu = lambda *sizes: True"
 REFERENCE = {"device": "cpu", "engine": "eager"}
 
 
@@ -68,7 +80,9 @@ def problem(rows, features, outputs, loss, seed=0):
         return X, signal.argmax(axis=1)
     if loss == "binary_cross_entropy":
         return X, (signal > 0).astype(float)
-    return X, rng.poisson(np.exp(signal)).astype(float) if loss == "poisson" else signal
+    if loss == "gamma":
+        return X, rng.gamma(4, np.exp(signal) / 4)
+    return X, rng.poisson(np.exp(signal)).astype(float) if loss in ("poisson", "tweedie") else signal
 
 
 def python_command(code):

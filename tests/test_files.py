@@ -1,6 +1,8 @@
+import io
 import json
 import os
 import pickle
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -91,6 +93,7 @@ def test_a_file_holds_the_whole_model(kind, path):
         np.array(["1", "nan", '"\\\n😀']),
         np.array(["1", "2", "true"], object),
         np.array([1, 2, 2**70], object),
+        np.array([Decimal(1), Decimal("2.0"), Decimal(10**20 + 1)]),
         np.array([b"a", b"\xff", b"b"]),
         np.array([-3, 0, 9], np.int8),
         np.array([1, 2, 3], np.float32),
@@ -106,6 +109,91 @@ def test_labels_keep_their_type(classes, path):
     predicted = gpunn.load(path).predict(X)
     assert predicted.dtype == classes.dtype
     assert repr(predicted.tolist()) == repr(model.predict(X).tolist())
+
+
+class Download(io.RawIOBase):
+    """As from cloud storage: it cannot seek, has no name, and gives a few bytes at a time."""
+
+    def __init__(self, content):
+        self.content = io.BytesIO(content)
+
+    def readinto(self, buffer):
+        return self.content.readinto(memoryview(buffer)[:5])
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "TabularClassifier", "TabularRegressor"])
+def test_a_file_object_takes_the_place_of_a_path(kind, path):
+    is_table_model = kind.startswith("Tabular")
+    model = getattr(gpunn, kind)(1, effort="fast").fit(TABLE, LABELS) if is_table_model else fitted(kind)
+    model.save(path)
+    model.save(file := io.BytesIO())
+    assert file.getvalue() == path.read_bytes()
+    file.seek(0)
+    for source in (file, Download(path.read_bytes())):
+        assert_close(outputs(gpunn.load(source)), outputs(model), 0)
+        assert not source.closed
+
+
+def test_a_checkpoint_resumes_from_a_file_object(path):
+    model = MLPClassifier(**BASE, device="cpu").fit(X, LABELS, checkpoint=path)
+    assert_close(gpunn.load(io.BytesIO(path.read_bytes())).resume(X, LABELS).coefs_, model.coefs_, 0)
+
+
+def test_a_wrong_file_object_says_what_to_give(path):
+    model = fitted("Network")
+    model.save(path)
+    with pytest.raises(ValueError, match=r"open as text.*'wb'"):
+        model.save(io.StringIO())
+    with open(path) as text, pytest.raises(ValueError, match=r"model.safetensors' is open as text.*'rb'"):
+        gpunn.load(text)
+    with pytest.raises(ValueError, match=r"io\.BytesIO"):
+        gpunn.load(path.read_bytes())
+    with pytest.raises(ValueError, match="The file is truncated"):
+        gpunn.load(io.BytesIO(path.read_bytes()[:-1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("table.csv", b"a,b\n1,2\n"),
+        ("model.pickle", pickle.dumps(list(range(99)))),
+        ("model.safetensors", safetensors.numpy.save({"w": np.ones(2)}, {"format": "pt"})),
+    ],
+    ids=["table", "pickle", "tensors"],
+)
+def test_a_model_replaces_only_a_model(name, content, tmp_path):
+    model, other = fitted("Network"), tmp_path / name
+    other.write_bytes(content)
+    for spelling in (other, tmp_path / "absent" / ".." / name):
+        with pytest.raises(ValueError, match="something other than a gpunn model"):
+            model.save(spelling)
+        with pytest.raises(ValueError, match=r"checkpoint=.*something other than a gpunn model"):
+            model.fit(X, LABELS, 1, checkpoint=spelling)
+    assert other.read_bytes() == content
+
+
+def test_an_empty_file_and_a_damaged_model_are_replaced(tmp_path):
+    model, path = fitted("Network"), tmp_path / "model"
+    path.touch()
+    model.save(path)
+    whole = path.read_bytes()
+    path.write_bytes(whole[:100])
+    model.save(path)
+    assert path.read_bytes() == whole
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sets a file's mode")
+def test_a_files_mode_is_kept_and_respected(path):
+    model = fitted("Network")
+    model.save(path)
+    path.chmod(0o600)
+    model.save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    with pytest.raises(IsADirectoryError):
+        model.save(f"{path}/")
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match="read-only"):
+        model.save(path)
 
 
 def test_parameters_in_any_form_survive(path):
@@ -173,26 +261,14 @@ def test_a_foreign_file_says_so(content, path):
         gpunn.load(path)
 
 
-def test_a_newer_file_or_pickle_says_so(path):
+def test_a_newer_file_or_pickle_says_so(path, monkeypatch):
     model = fitted("Network")
-    files.write(path, model._encode(True) | {"format_version": 99})
+    monkeypatch.setattr(files, "FORMAT_VERSION", 99)
+    model.save(path)
     with pytest.raises(ValueError, match=r"newer gpunn, in format version 99.*Upgrade"):
         gpunn.load(path)
     with pytest.raises(ValueError, match=r"newer gpunn, in format version 99.*Upgrade"):
         Network.__new__(Network).__setstate__(model.__getstate__() | {"version": 99})
-
-
-def version_of(path):
-    with safetensors.safe_open(path, "numpy") as file:
-        return file.metadata()["version"]
-
-
-def test_a_file_has_the_lowest_version_that_its_parts_need(path):
-    files.write(path, {"members": [{"state": {}}, {"state": {"format_version": 2}}]})
-    assert version_of(path) == "2"
-    labels = np.array(["format_version", "b", "c"])[LABELS]
-    MLPClassifier(**BASE, class_weight={"format_version": 5}, device="cpu").fit(X, labels).save(path)
-    assert version_of(path) == "1"
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -203,7 +279,6 @@ def test_the_same_model_gives_the_same_bytes(kind, path):
         contents.add(path.read_bytes())
         model = gpunn.load(path)
     assert len(contents) == 1
-    assert version_of(path) == "1"
 
 
 def test_a_header_that_could_not_be_read_is_not_written(path):

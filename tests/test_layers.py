@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import gpunn
-from gpunn.engines.program import Map, OuterProduct, Style, TransposedProduct
-from gpunn.engines.recorder import Variant, record_variant
-from gpunn.layers import steps
-from gpunn.layers.architecture import Architecture
-from gpunn.optimizers import _update_op
+from gpunn.program import steps
+from gpunn.program.architecture import Architecture
+from gpunn.program.ops import Map, OuterProduct, Style, TransposedProduct
+from gpunn.program.optimizers import _update_op
+from gpunn.program.steps import Variant, record_variant
 from tests.support import assert_close
 
 SIZES, RATE, DECAY, EPOCHS, BATCH = [3, 5, 5, 4, 2], 0.05, 0.1, 3, 8
@@ -129,7 +129,7 @@ def test_input_gradients_go_through_every_layer(ensemble, quantile, device):
 
 def program_of(depth, **options):
     architecture = Architecture((6,) * (depth + 1), ("relu",) * (depth - 1), "squared_error", **options)
-    variant = Variant(architecture, tuple(range(1, depth)), _update_op("adam", *[False] * 5))
+    variant = Variant(architecture, tuple(range(1, depth)), _update_op("adam", *[False] * 6))
     return record_variant(steps.training_step, variant, Style())
 
 

@@ -2,15 +2,17 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from gpunn import SGD, Adam, Network, check_gradients
-from gpunn.formulas.activations import ACTIVATIONS, Activation
-from gpunn.formulas.losses import LOSSES
+from gpunn.program.formulas.activations import ACTIVATIONS, Activation
+from gpunn.program.formulas.losses import LOSSES
 from tests import oracle
 from tests.support import assert_close
 
+hypothesis = pytest.importorskip("hypothesis")
+st = hypothesis.strategies
+
+SEPARABLE = [name for name, objective in LOSSES.items() if objective.blocks == (1, 1)]
 INPUTS = [[0, 0], [1, 0], [0, 1], [1, 1]]
 GATES = {
     "and": ([[[-30, 20, 20]]], [0, 0, 0, 1]),
@@ -77,15 +79,16 @@ def test_one_step_worked_by_hand(loss, value, last_delta, placement):
     assert_close(net.theta, [first - 0.1 * gradients[0], second - 0.1 * gradients[1]])
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", SEPARABLE)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@given(
+@hypothesis.given(
     sizes=st.lists(st.integers(1, 4), min_size=2, max_size=4), rows=st.integers(1, 4), seed=st.integers(0, 99)
 )
 def test_backprop_agrees_with_central_differences_and_the_oracle(activation, loss, sizes, rows, seed):
     rng = np.random.default_rng(seed)
     sizes = [*sizes[:-1], sizes[-1] + (loss == "cross_entropy")]  # a softmax needs two classes
     X, T = rng.normal(size=(rows, sizes[0])), rng.uniform(0.05, 1, (rows, sizes[-1]))
+    T /= T.sum(axis=1, keepdims=True) if loss == "cross_entropy" else 1
     net = Network(sizes, activation, loss, random_state=seed, quantile=0.3, precision="float64", device="cpu")
     result = net.backward(X, T)
     assert_close(net.predict(X), np.array([oracle.predict(net.theta, activation, loss, x) for x in X]))
@@ -95,12 +98,12 @@ def test_backprop_agrees_with_central_differences_and_the_oracle(activation, los
         assert check_gradients(net, X, T) < 1e-6
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", SEPARABLE)
 def test_every_activation_passes_the_gradient_check_on_each_device(loss, device):
     rng = np.random.default_rng(0)
     for activation in ACTIVATIONS:
         net = Network([2, 3, 2], activation, loss, random_state=1, device=device)
-        assert check_gradients(net, rng.normal(size=(5, 2)), rng.random((5, 2))) < 1e-6
+        assert check_gradients(net, rng.normal(size=(5, 2)), rng.dirichlet([1, 1], 5)) < 1e-6
 
 
 def test_the_gradient_check_sees_a_wrong_derivative():

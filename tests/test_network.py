@@ -176,3 +176,18 @@ def test_divergence_raises_and_leaves_the_weights(placement):
     with pytest.raises(gpunn.DivergenceError, match=r"loss diverged in epoch 1. Lower the learning rate"):
         net.fit(X, np.ones((30, 4)), batch_size=2, optimizer=SGD(1e9))
     assert_close(net.theta, network().theta, 0)
+
+
+def test_a_cosine_schedule_gives_each_step_its_share_of_the_rate():
+    net = Network.from_theta([[[0.0, 0.0]]], loss="absolute_error", precision="float64", device="cpu")
+    net.fit(np.zeros((2, 1)), [100, 100], 2, 1, gpunn.SGD(1.0), schedule="cosine")
+    assert_close(net.theta[0][0, 0], sum((1 + np.cos(np.pi * step / 4)) / 2 for step in range(4)))
+    with pytest.raises(ValueError, match="schedule='linear' is unknown"):
+        net.fit([[0]], [1], schedule="linear")
+
+
+@pytest.mark.parametrize("T", [[[1, 3]], [[0.2, 0.3]], [[1, 1]], [[-0.5, 1.5]], [0.7]], ids=str)
+def test_a_softmax_is_not_trained_on_targets_that_are_no_probabilities(T):
+    with pytest.raises(ValueError, match="For a regression, use loss='squared_error'"):
+        Network([1, 2]).fit([[0]], T)
+    assert Network([1, 3]).fit([[0]], [[0.33, 0.33, 0.33]], 1).loss[0] > 0

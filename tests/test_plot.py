@@ -1,12 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib import pyplot
-from matplotlib.figure import Figure
 from sklearn.exceptions import NotFittedError
 
 import gpunn
 from tests.support import assert_close, problem, run_python
+
+pyplot = pytest.importorskip("matplotlib.pyplot")
 
 X, Y = problem(120, 4, 1, "squared_error")
 XOR = [[[-10, 20, 25], [30, -21, -22]], [[-31, 23, 24]]]
@@ -14,7 +14,7 @@ XOR = [[[-10, 20, 25], [30, -21, -22]], [[-31, 23, 24]]]
 
 @pytest.fixture
 def ax():
-    return Figure().add_subplot()
+    return pyplot.Figure().add_subplot()
 
 
 def texts(ax):
@@ -102,3 +102,23 @@ def test_without_matplotlib_the_error_names_the_extra():
             print(error)
     """
     assert "gpunn[plot]" in run_python(code)
+
+
+def test_a_network_shows_one_rows_values():
+    net = gpunn.Network.from_theta([[[0, 1, 0.5], [1, -1, -0.5]], [[0.5, 1, 3]]], "relu", "squared_error")
+    shown = {text.get_text() for text in gpunn.plot.network(net, row=[1, 2], target=1.5).texts}
+    assert {"x = 2", "u = 2\nh = 2\nδ = 2", "u = -1\nh = 0\nδ = 0", "u = 2.5\nh = 2.5\nδ = 2"} < shown
+    assert "u = -1\nh = 0" in {text.get_text() for text in gpunn.plot.network(net, row=[1, 2]).texts}
+    with pytest.raises(ValueError, match="one row of 2 inputs"):
+        gpunn.plot.network(net, row=[[1, 2], [3, 4]])
+    with pytest.raises(ValueError, match="Give row too"):
+        gpunn.plot.network(net, target=1.5)
+
+
+def test_a_classifiers_target_is_its_label():
+    model = gpunn.MLPClassifier((2,), learning_rate="cosine", max_iter=1, random_state=0, device="cpu")
+    chance = model.fit([[0], [1]], ["no", "yes"]).predict_proba([[1]])[0, 1]
+    texts = [text.get_text() for text in gpunn.plot.network(model, row=[1], target="yes").texts]
+    assert texts[-1].endswith(f"h = {chance:.3g}\nδ = {chance - 1:.3g}")
+    with pytest.raises(ValueError, match="target='maybe' is not a class"):
+        gpunn.plot.network(model, row=[1], target="maybe")

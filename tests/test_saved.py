@@ -22,7 +22,7 @@ class Samples:
         self.numbers = self.table[["a", "b"]]
 
 
-VERSIONS = {version: Samples(version) for version in ("1", "2")}
+VERSIONS = {version: Samples(version) for version in ("1", "2", "3")}
 MODELS = [path for samples in VERSIONS.values() for path in sorted(samples.folder.glob("[A-Z]*"))]
 
 
@@ -62,15 +62,30 @@ def test_a_checkpoint_resumes(version, tmp_path):
     assert_close(model.predict_proba(samples.numbers[: len(expected)]), expected, 1e-9)
 
 
+@pytest.mark.parametrize("version", ["2", "3"])
 @pytest.mark.parametrize("suffix", ["safetensors", "pickle"])
-def test_a_table_model_of_version_2_keeps_its_intervals_and_explanations(suffix):
-    samples = VERSIONS["2"]
+def test_a_table_model_keeps_its_intervals_and_explanations(suffix, version):
+    samples = VERSIONS[version]
     model = opened(samples.folder / f"TabularRegressor.{suffix}")
     assert_close(model.predict_interval(samples.table[:10], 0.8), samples.expected["intervals"], 1e-5)
     assert_close(model.explain(samples.table[:10]), samples.expected["shares"], 1e-5)
 
 
-def test_a_pickled_encoder_of_version_2_opens():
-    samples = VERSIONS["2"]
+@pytest.mark.parametrize("version", ["2", "3"])
+def test_a_pickled_encoder_opens(version):
+    samples = VERSIONS[version]
     encoder = opened(samples.folder / "encoder.pickle")
     assert_close(encoder.transform(samples.table[:2]), samples.expected["encoded"], 1e-5)
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "pickle"])
+@pytest.mark.parametrize("name", VERSIONS["3"].expected["options"])
+def test_the_options_of_version_3_predict_and_train_on(name, suffix):
+    samples = VERSIONS["3"]
+    model, expected = opened(samples.folder / f"{name}.{suffix}"), samples.expected["options"][name]
+    assert_close(model.predict(samples.numbers[:5]), expected[0], 1e-9)
+    assert_close(
+        model.partial_fit(samples.numbers, 1e4 * samples.table["a"]).predict(samples.numbers[:5]),
+        expected[1],
+        1e-9,
+    )

@@ -1,24 +1,26 @@
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 
 import gpunn
-from gpunn.command import main
+from gpunn.command import main, measuring
+from gpunn.command.measuring import Measured, Shape
 from gpunn.command.tune import tune
 from gpunn.engines import choice
-from gpunn.engines.cuda import measuring, tuning
-from gpunn.engines.cuda.fused import estimate, rules
-from gpunn.engines.cuda.measuring import Measured, Shape
+from gpunn.engines.base import step_flops
+from gpunn.engines.cuda import tuning
+from gpunn.engines.cuda.fused import rules
+from tests.engines.fused_cases import MANY, workload
 from tests.support import run_python
 
-SHAPE = Shape((3, 8, 2), 4, 4)
+SHAPE, STACK = Shape((3, 8, 2), 4, 4), Shape((3, 8, 2), 4, 4, models=2)
 
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning, "_file_name", lambda: str(tmp_path / "costs.json"))
+    monkeypatch.setattr(tuning, "_FILE", str(tmp_path / "thresholds.json"))
     tuning._stored.cache_clear()
     yield
     tuning._stored.cache_clear()
@@ -36,7 +38,7 @@ class Card:
 
     def tune(self):
         with choice.watching(self.fit):
-            tune([SHAPE], clock=lambda: self.now)
+            tune([SHAPE, STACK], 1.0, clock=lambda: self.now)
 
 
 def auto_s_engine():
@@ -55,26 +57,34 @@ def test_auto_goes_by_what_the_card_measured(block, graph, engine, capsys):
     printed = capsys.readouterr().out
     assert f"3-8-2 4 1 {4 / block:.0f} 5 {4 / graph:.0f} 4 2" in " ".join(printed.split())
     assert "at most 1.00 times" in printed
-    assert tuning.stored_costs()["compile_graph"] == pytest.approx(3)
     assert auto_s_engine() == engine
     main(["info"])
     assert f"tuned     yes, in {tuning.path()}" in capsys.readouterr().out
 
 
-@pytest.mark.gpu
-def test_the_fit_finds_a_card_s_costs():
-    tasks = []
-    with choice.watching(lambda _, task: tasks.append(task)):
-        measuring.Trial(SHAPE, float).fit("eager", 1)
-    tasks = [replace(tasks[0], batch=batch) for batch in (4, 64, 1024, 100_000)]
-    factors = np.random.default_rng(0).uniform(0.3, 6, 99)
-    true = estimate.Costs(
-        **{name: cost * x for (name, cost), x in zip(asdict(estimate.Costs()).items(), factors)}
-    )
-    fitted = measuring.fit_costs([Measured(SHAPE, t, step_seconds=rules.estimates(t, true)) for t in tasks])
-    unseen = replace(tasks[0], batch=300)
-    assert rules.estimates(unseen, fitted) == pytest.approx(rules.estimates(unseen, true), rel=0.03)
-    assert rules.estimates(unseen, estimate.Costs()) != pytest.approx(rules.estimates(unseen, true), rel=0.3)
+def test_the_thresholds_are_where_the_times_cross():
+    def measured(task):
+        flops, models = step_flops(task), task.stack.models
+        steps = {"block": flops / 1e11, "spread": 1e-5 * (flops / 1e6) ** 0.5 * models**0.5, "graph": 1e-3}
+        shape = Shape(task.stack.architecture.sizes, task.batch, 1, models)
+        compiles = {"graph": 2.0, "block": 1.0, "spread": 1.0}
+        return Measured(shape, task, {}, compiles, steps | {"cpu": models * flops / 5e10})
+
+    tasks = [workload((width, width, 1), "huber", 64).task() for width in (8, 64, 512, 4096, 16384)]
+    found = measuring.find_thresholds([*map(measured, tasks + [MANY.task(n) for n in (2, 64)])], 0.5)
+    assert found.gpu_flops == pytest.approx(5e10 * 2.5)
+    assert (found.block_flops, found.spread_flops) == pytest.approx((1e6, 1e10))
+    assert found.block_models == pytest.approx(step_flops(MANY.task()) / 1e6)
+    assert found.gpu_step_flops < step_flops(tasks[0])  # this GPU always wins
+    assert 1000 < found.fused_steps < 1100
+
+
+def test_the_choice_of_device_follows_the_most_cautious_tuning():
+    assert tuning.is_worth_a_gpu(1e13, 1e8)
+    stored = {"a": tuning.Thresholds(gpu_flops=1e14), "b": tuning.Thresholds(gpu_flops=1.0)}
+    tuning.path().write_text(json.dumps({name: asdict(own) for name, own in stored.items()}))
+    tuning._stored.cache_clear()
+    assert [tuning.is_worth_a_gpu(flops, 1e8) for flops in (1e13, 1e15)] == [False, True]
 
 
 @pytest.mark.gpu
@@ -88,16 +98,17 @@ def test_a_wrong_result_is_not_timed_or_stored(factor, monkeypatch, capsys):
 
     monkeypatch.setattr(measuring.Trial, "fit", faulty)
     with pytest.raises(ValueError, match="'fused, spread' differ from those of 'eager'"):
-        tune([SHAPE])
+        tune([SHAPE], 1.0)
     assert capsys.readouterr().out.split()[-5:] == ["right", "WRONG", "right", "right", "right"]
     assert not tuning.path().exists()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("text", ["", "{", "[1]", '{"graph_node": NaN}', json.dumps({"graph_node": -1.0})])
-def test_damaged_costs_are_ignored(text):
+@pytest.mark.parametrize(
+    "text", ["", "{", "[1]", '{"a": 1}', *(f'{{"a": {{"gpu_flops": {bad}}}}}' for bad in ("NaN", -1, '"x"'))]
+)
+def test_a_damaged_file_is_ignored(text):
     tuning.path().write_text(text)
-    assert tuning.stored_costs() is None
+    assert not tuning._stored()
 
 
 def test_with_no_gpu_it_gives_the_cure():

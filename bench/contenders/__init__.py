@@ -50,6 +50,7 @@ def initial_weights(workload: Workload) -> list[Array]:
     """Glorot weights and zero biases, alternating, with a leading axis only where there are many models.
 
     A modern network then has its embedding's s, g, w and b, and each hidden layer's gain and shift.
+    A grid's table comes last.
     """
     rng = np.random.default_rng(0)
     stack = (workload.models,) if workload.models > 1 else ()
@@ -64,7 +65,7 @@ def initial_weights(workload: Workload) -> list[Array]:
         for units in workload.layers[1:-1]:
             vectors += [np.ones(units), np.zeros(units)]
         weights += [vector.astype(np.float32) for vector in vectors]
-    return weights
+    return [*weights, workload.grid.initial_table(rng)] if workload.grid else weights
 
 
 def batch_positions(workload: Workload) -> Array:

@@ -19,7 +19,16 @@ def settings(workload: Workload, epochs: int) -> dict[str, Any]:
         "n_iter_no_change": np.inf,
         "random_state": 0,
         **(MODERN if workload.modern else {}),
+        **({"encoding": hash_grid(workload)} if workload.grid else {}),
     }
+
+
+def hash_grid(workload: Workload) -> Any:
+    import gpunn
+
+    if not hasattr(gpunn, "HashGrid"):
+        raise NotApplicable("it has no encoding")
+    return workload.grid and gpunn.HashGrid(*workload.grid, bounds=(0, 1))
 
 
 def require(function: Any, *parameters: str) -> None:

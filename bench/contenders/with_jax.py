@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bench import field
 from bench.contenders import Missing, batch_positions, decide, initial_weights
 from bench.workloads import DROPOUT, Array, Workload
 
@@ -15,6 +16,7 @@ class Jax:
         if device == "cuda" and jax.default_backend() != "gpu":
             raise Missing("this JAX has no GPU back end")
         self.workload, self.device = workload, device
+        self.encode = field.jax_encoder(workload.grid) if workload.grid else None
         self.X, self.y = jnp.asarray(X), jnp.asarray(y)
         self.initial = [jnp.asarray(weights) for weights in initial_weights(workload)]
         self.positions = jnp.asarray(batch_positions(workload))
@@ -34,6 +36,8 @@ class Jax:
         """`step` seeds the dropout, of which there is none without it."""
         if self.workload.modern:
             return self._modern(weights, h, step)
+        if self.encode:
+            weights, h = weights[:-1], self.encode(weights[-1], h)
         for i in range(0, len(weights), 2):
             h = self._affine(jax.nn.relu(h) if i else h, *weights[i : i + 2])
         return h.astype(jnp.float32)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
+from bench import field
 from bench.contenders import Missing, batch_positions, decide, initial_weights
 from bench.workloads import DROPOUT, Array, Workload
 
@@ -40,6 +41,7 @@ class Torch:
     def __init__(self, workload: Workload, X: Array, y: Array, device: str, variant: str) -> None:
         prepare(device, workload.precision)
         self.workload, self.device = workload, device
+        self.encode = field.torch_encoder(workload.grid, device) if workload.grid else None
         self.X, self.y = torch.as_tensor(X, device=device), torch.as_tensor(y, device=device)
         self.initial = [torch.as_tensor(weights, device=device) for weights in initial_weights(workload)]
         self.weights = [weights.clone() for weights in self.initial]
@@ -70,6 +72,8 @@ class Torch:
     def _forward(self, weights: list[Array], h: Array, training: bool = False) -> Array:
         if self.workload.modern:
             return self._modern(weights, h, training)
+        if self.encode:
+            weights, h = weights[:-1], self.encode(weights[-1], h)
         affine = torch.baddbmm if self.workload.models > 1 else torch.addmm
         low = self.workload.precision == "bfloat16"
         for i in range(0, len(weights), 2):

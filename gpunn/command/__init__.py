@@ -58,5 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(141)
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}." if error.filename else error)
-    except (ValueError, ImportError, MemoryError) as error:
+    except ImportError as error:
+        is_for_files = error.name in ("pyarrow", "python_calamine")
+        _fail(f'reading a file needs {error.name}: pip install ".[files]".' if is_for_files else error)
+    except (ValueError, MemoryError) as error:
         _fail(str(error) or "out of memory.")

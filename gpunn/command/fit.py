@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import sys
 import time
 from typing import Any
 
@@ -10,85 +12,105 @@ import numpy as np
 
 import gpunn
 from gpunn import checks
-from gpunn.command import reading
-from gpunn.command.messages import counted
-from gpunn.command.output import check_output
-from gpunn.command.table_file import TableFile, open_table
-from gpunn.layers.architecture import Array
+from gpunn.command import arguments
+from gpunn.command.messages import counted, listed
+from gpunn.storage.files import obstacle_to_replacing
+from gpunn.storage.writing import descriptor_of
 
 _SHOWN_COLUMNS = 10
+_LOSSES = ("squared_error", "absolute_error", "huber", "poisson", "gamma", "tweedie", "quantile")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", help="CSV, TSV or Parquet, with a header")
+    add("file", help=f"{arguments.FORMATS}, with a header")
     add("--target", required=True, metavar="COLUMN", help="the column to predict")
     add("-o", "--output", required=True, metavar="MODEL", help="the file to write: model.safetensors")
     add("--task", choices=("classification", "regression"), help="by default told from the target")
     add("--effort", choices=("fast", "balanced", "best"), default="balanced", help="default: balanced")
     add("--max-time", type=float, metavar="SECONDS", help="a limit on the time spent training")
     add("--groups", metavar="COLUMN", help="rows with one value here are held out together; it is no input")
-    add("--drop", nargs="+", action="extend", default=[], metavar="COLUMN", help="columns not to learn from")
+    add("--weight", metavar="COLUMN", help="each row's weight, such as its exposure; it is no input")
+    add("--time", default="auto", metavar="COLUMN", help="what orders the rows; auto (the default) or none")
+    add("--loss", choices=_LOSSES, help="of a regression; default: squared_error")
+    add("--tweedie-power", type=float, metavar="P", help="of --loss tweedie, between 1 and 2; default: 1.5")
+    add("--quantile", type=float, help="what --loss quantile estimates; default: 0.5")
+    arguments.add_columns(parser, "--drop", "columns not to learn from")
+    arguments.add_columns(parser, "--categorical", "columns of categories that look like numbers or dates")
+    arguments.add_columns(parser, "--increasing", "columns with which the prediction must never fall")
+    arguments.add_columns(parser, "--decreasing", "columns with which it must never rise")
     add("--seed", type=int, default=0, help="default: 0")
     add("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
-    reading.add_arguments(parser)
+    arguments.add_reading(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     """Train a model that predicts one column of a table from the others."""
-    from gpunn.command.target import read_target
-    from gpunn.tables.parsing import conventions
-
     _check(options)
-    with open_table(options, [options.target]) as table:
-        place = table.find(options.target, "--target names")
-        group_place = None if options.groups is None else table.find(options.groups, "--groups names")
-        left_out = {place, group_place, *table.find_all(options.drop, "--drop names")}
-        cells = np.concatenate([_trimmed(chunk) for chunk in table])
-    name, X = table.names[place], _inputs(table, cells, left_out)
-    target = read_target(name, cells[:, place], options.task, list(X.values()), options.decimal)
-    print(f"Task: {target.task} of {name!r}, {target.reason}{'' if options.task else ' (--task overrides)'}.")
-    print(f"Training on {counted(len(target.values), 'row')} of {counted(len(X), 'column')}.", flush=True)
-    estimator = gpunn.TabularClassifier if target.task == "classification" else gpunn.TabularRegressor
-    model = estimator(
-        effort=options.effort, max_time=options.max_time, random_state=options.seed, device=options.device
-    )
-    rows = slice(None) if target.known.all() else target.known
-    groups = None if group_place is None else [str(cell) for cell in cells[rows, group_place]]
-    started = time.perf_counter()
-    with conventions(decimal=options.decimal, dates=options.dates):
-        model.fit({name: column[rows] for name, column in X.items()}, target.values, groups=groups)
+    # The report must not be mixed into a model that goes to standard output.
+    with contextlib.redirect_stdout(sys.stderr if descriptor_of(options.output) == 1 else sys.stdout):
+        _fit(options)
+
+
+def _check(options: argparse.Namespace) -> None:
+    """What can be refused before the file is read."""
+    arguments.check_output(options.output, options.file)
+    if obstacle := obstacle_to_replacing(options.output):
+        raise ValueError(
+            f"-o {options.output} is not replaced, since {obstacle}. Name a new file for the model."
+        )
+    if options.max_time is not None:
+        checks.number("--max-time", options.max_time, closed="right")
+    if options.loss and options.task == "classification":
+        raise ValueError(f"--loss {options.loss} is for a regression. Leave it out, or leave out --task.")
+    for flag, value, loss, ends in (
+        ("--tweedie-power", options.tweedie_power, "tweedie", (1, 2)),
+        ("--quantile", options.quantile, "quantile", (0, 1)),
+    ):
+        if value is not None:
+            checks.number(flag, value, *ends, closed="neither")
+            if options.loss != loss:
+                raise ValueError(f"{flag} needs --loss {loss}. Pass that too, or leave it out.")
+    if not 0 <= options.seed < 2**32:
+        raise ValueError(f"--seed {options.seed} is not allowed. Use 0 to {2**32 - 1}.")
+
+
+def _fit(options: argparse.Namespace) -> None:
+    from gpunn.command.examples import read_examples
+
+    with read_examples(options) as (X, target, groups, weights, time_column, categorical):
+        overrides = "" if options.task or options.loss else " (--task overrides)"
+        print(f"Task: {target.task} of {target.name!r}, {target.reason}{overrides}.")
+        print(f"Training on {counted(len(X), 'row')} of {counted(X.num_columns, 'column')}.", flush=True)
+        estimator = gpunn.TabularClassifier if target.task == "classification" else gpunn.TabularRegressor
+        model = estimator(
+            effort=options.effort, max_time=options.max_time, random_state=options.seed, device=options.device
+        )
+        own = {name: getattr(options, name) for name in ("loss", "tweedie_power", "quantile")}
+        model.set_params(
+            time=time_column, **{name: value for name, value in own.items() if value is not None}
+        )
+        model.set_params(categorical_features=categorical or None)
+        model.set_params(monotonic_cst=_constraints(options, X.column_names))
+        started = time.perf_counter()
+        model.fit(X, target.values, sample_weight=weights, groups=groups)
     model.save(options.output)
     print(f"Wrote {options.output} after {time.perf_counter() - started:.1f} s.")
     print(f"\n{model.summary()}\n\n{_most_important(model)}")
 
 
-def _check(options: argparse.Namespace) -> None:
-    """What can be refused before the file is read."""
-    check_output(options.output, options.file)
-    if options.max_time is not None:
-        checks.number("--max-time", options.max_time, closed="right")
-    if not 0 <= options.seed < 2**32:
-        raise ValueError(f"--seed {options.seed} is not allowed. Use 0 to {2**32 - 1}.")
-
-
-def _trimmed(chunk: Array) -> Array:
-    """Without spaces round its text. Equal cells become one object, which saves most of a label's memory."""
-    texts = {cell: cell.strip() for cell in set(chunk.flat) if type(cell) is str}
-    chunk.flat = [texts.get(cell, cell) for cell in chunk.flat]
-    return chunk
-
-
-def _inputs(table: TableFile, cells: Array, left_out: set[int | None]) -> dict[str, Array]:
-    """Without the nameless, empty columns that a spreadsheet leaves beside a table."""
-    places = [
-        table.find(name, "The table has")  # refuses a name that two columns have
-        for place, name in enumerate(table.names)
-        if place not in left_out and (place not in table.unnamed or any(cells[:, place]))
-    ]
-    if not places:
-        raise ValueError(f"{table.path} has no column to learn from, besides the target and those left out.")
-    return {table.names[place]: cells[:, place] for place in places}
+def _constraints(options: argparse.Namespace, names: list[str]) -> dict[str, int] | None:
+    signs: dict[str, int] = {}
+    for flag, columns, sign in (
+        ("--increasing", options.increasing, 1),
+        ("--decreasing", options.decreasing, -1),
+    ):
+        for column in columns:
+            if column not in names:
+                raise ValueError(f"{flag} names {column!r}, which is not among the inputs: {listed(names)}.")
+            if signs.setdefault(column, sign) != sign:
+                raise ValueError(f"Both --increasing and --decreasing name {column!r}. Choose one.")
+    return signs or None
 
 
 def _most_important(model: Any) -> str:

@@ -34,7 +34,7 @@ def _describe_gpu(gpu: Gpu) -> dict[str, str]:
     with gpu.active():
         memory = gpu.xp.cuda.runtime.memGetInfo()[1] / 2**30
         cuda = f"CuPy for CUDA {libraries.cuda_major()}, NVRTC {libraries.nvrtc_major()}"
-        stored = tuning.stored_costs() is not None
+        stored = tuning.is_tuned()
         return {
             "device": f"{tuning.gpu_name()}, sm_{gpu.compute_capability()}, {memory:.0f} GiB, {cuda}",
             "tuned": f"yes, in {tuning.path()}" if stored else "no: `gpunn tune` measures this GPU for auto",

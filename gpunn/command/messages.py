@@ -8,15 +8,28 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from gpunn.columns.errors import WAY_OUT
+
 _MOST_WARNINGS = 10  # a long file may repeat one for each chunk, with other figures
-_FLAGS = {"number": "Pass --decimal . or --decimal ,", "date": "Pass --dates dmy, mdy or ymd"}
+# The library words its advice for Python. These are the same ways out, as flags.
+_ADVICE = {
+    WAY_OUT["number"]: "Pass --decimal . or --decimal ,",
+    WAY_OUT["date"]: "Pass --dates dmy, mdy or ymd",
+    "use set_params(on_drift='warn')": "pass --on-drift warn",
+    "declare the column categorical": "name the column in --categorical",
+    "monotonic_cst": "--increasing or --decreasing",
+    "use a classifier": "pass --task classification",
+    "device='cuda:N'": "--device cuda:N",
+    ", or with X_val and y_val": "",
+    "use time=None": "pass --time none",
+    "Use loss='tweedie'": "Pass --loss tweedie",
+}
 
 
 def note(message: object) -> None:
     text = " ".join(line.strip() for line in str(message).splitlines())
-    if guessing := sys.modules.get("gpunn.tables.guessing"):  # its advice is for Python
-        for kind, flag in _FLAGS.items():
-            text = text.replace(guessing.WAY_OUT[kind], flag)
+    for advice, flag in _ADVICE.items():
+        text = text.replace(advice, flag)
     print(f"gpunn: {text}", file=sys.stderr)
 
 

@@ -5,23 +5,23 @@ from __future__ import annotations
 import argparse
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
+from gpunn.command import measuring
+from gpunn.command.measuring import Clock, Measured, Shape, Trial
 from gpunn.engines import backend
-from gpunn.engines.cuda import measuring, tuning
+from gpunn.engines.cuda import tuning
 from gpunn.engines.cuda.fused import rules
-from gpunn.engines.cuda.fused.estimate import Costs
-from gpunn.engines.cuda.measuring import Clock, Measured, Shape, Trial
 
-# They differ in width, depth, batch and number, so that each cost decides the time of some.
+# One network of growing size, and then a growing stack.
 SHAPES = (
     Shape((8, 32, 32, 1), 32, 1024),
-    Shape((16, 64, 64, 1), 512, 512),
-    Shape((16, 32, 32, 32, 32, 1), 64, 1024),
+    Shape((16, 64, 64, 1), 64, 1024),
     Shape((54, 128, 128, 7), 256, 512),
     Shape((784, 256, 128, 10), 128, 128),
-    Shape((256, 512, 512, 10), 1024, 32),
-    Shape((16, 64, 64, 1), 128, 256, models=128),
+    Shape((256, 512, 512, 10), 256, 64),
+    Shape((256, 512, 512, 10), 2048, 32),
+    *(Shape((16, 64, 64, 1), 128, 256, models) for models in (8, 32, 128)),
 )
 CHECKED_SHAPES = (Shape((5, 17, 9, 3), 12, 4), Shape((5, 17, 9, 3), 12, 4, models=3))
 
@@ -69,15 +69,18 @@ def _measure(shape: Shape, clock: Clock, timed: bool) -> Measured:
     return result
 
 
-def _slowdown(result: Measured, costs: Costs) -> float:
-    """The time of the form that these costs prefer for a long fit, over that of the fastest."""
-    timed = {form: result.step_seconds[form] for form in measuring.FORMS if form in result.step_seconds}
-    estimates = rules.estimates(result.task, costs)
-    return timed[min(timed, key=estimates.__getitem__)] / min(timed.values())
+def _slowdown(result: Measured, thresholds: tuning.Thresholds) -> float:
+    """The time of what `auto` takes for a long fit, over that of the fastest way."""
+    form, task = "graph", replace(result.task, total_steps=10**9)
+    if not rules.refusal(task) and (choice := rules.choose(task, rules.current_limits(), thresholds))[1]:
+        form = choice[0]
+    return result.step_seconds[form] / result.step_seconds[result.fastest()]
 
 
-def tune(shapes: Sequence[Shape], clock: Clock = time.perf_counter, timed: bool = True) -> None:
-    """On the current GPU."""
+def tune(
+    shapes: Sequence[Shape], starting_seconds: float, clock: Clock = time.perf_counter, timed: bool = True
+) -> None:
+    """On the current GPU, whose first use took `starting_seconds`."""
     print(f"{tuning.gpu_name()}: {'training rows/s' if timed else 'each result against that of eager'}")
     _print_line("layers", "batch", "models", list(_HEADINGS.values()))
     if not timed:
@@ -86,22 +89,27 @@ def tune(shapes: Sequence[Shape], clock: Clock = time.perf_counter, timed: bool 
         return
     with measuring.compiling_afresh():
         results = [_measure(shape, clock, timed) for shape in shapes]
-    costs = measuring.fit_costs(results)
-    if not tuning.store_costs(asdict(costs)):
-        raise OSError(f"{tuning.path()} cannot be written. Set GPUNN_CACHE_DIR to a folder that can.")
-    worst = max(_slowdown(result, costs) for result in results)
+    thresholds = measuring.find_thresholds(results, starting_seconds)
+    if not tuning.store(thresholds):
+        raise OSError(
+            f"{tuning.path()} cannot be written. Set GPUNN_CACHE_DIR to a folder that only you can write to."
+        )
+    worst = max(_slowdown(result, thresholds) for result in results)
+    print("Thresholds:", ", ".join(f"{name} {value:.2g}" for name, value in asdict(thresholds).items()))
     print(f"On long fits of these shapes, engine='auto' now takes at most {worst:.2f} times the best time.")
-    print(f"The costs are stored in {tuning.path()}. Delete that file to go back to the assumed ones.")
+    print(f"The thresholds are stored in {tuning.path()}. Delete that file to go back to the defaults.")
 
 
 def run(options: argparse.Namespace) -> None:
-    """Time the engines on this GPU, in about a minute, so that engine='auto' chooses by its own figures."""
+    """Time the engines on this GPU, in about a minute, so that 'auto' chooses by its own figures."""
     backend.check_device(options.device)
     if options.device == "cpu":
         raise ValueError("--device cpu has nothing to tune. Name a GPU, as cuda or cuda:N.")
+    started = time.perf_counter()
     try:
         gpu = backend.working_gpu(options.device)
     except backend.NoGpuError as error:
         raise ValueError(str(error)) from None
+    starting_seconds = time.perf_counter() - started
     with gpu.active():
-        tune(CHECKED_SHAPES if options.check else SHAPES, timed=not options.check)
+        tune(CHECKED_SHAPES if options.check else SHAPES, starting_seconds, timed=not options.check)

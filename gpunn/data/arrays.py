@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.layers.architecture import Array
+from gpunn.program.parameters import Array
 
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 _CHUNK_ELEMENTS = 1 << 20

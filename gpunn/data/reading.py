@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpunn.data.arrays import as_cupy, convertible, is_sparse, on_host, row_chunks, to_host
-from gpunn.layers.architecture import Array
+from gpunn.program.parameters import Array
 
 MOST_ROWS = 2**31 - 1
 _LARGEST = {np.dtype(t): float(np.finfo(t).max) for t in (np.float32, np.float64)}

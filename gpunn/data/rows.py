@@ -11,8 +11,21 @@ import numpy as np
 
 from gpunn.data.arrays import is_sparse, namespace, on_host, row_chunks, to_device_of, to_host
 from gpunn.data.summary import Moments, column_moments
-from gpunn.engines.ops import Dataset
-from gpunn.layers.architecture import Array
+from gpunn.program.parameters import Array
+
+
+@dataclass(eq=False)
+class Dataset:
+    X: Any  # dense in any dtype and order, or CSR with sorted indices; on the host or a device
+    targets: Array  # int32 labels (rows,), or numbers (rows, K)
+    gradients: Array = None  # `y_gradients`, (rows, outputs · features), in the order that a step takes them
+    gradient_weight: float = 0.0
+
+    def for_training(self) -> Dataset:
+        """With any derivatives as further columns of the targets, which is all that an engine gathers."""
+        if self.gradients is None:
+            return self
+        return Dataset(self.X, namespace(self.targets).concatenate([self.targets, self.gradients], axis=1))
 
 
 def _whole(value: Any) -> Any:
@@ -52,6 +65,15 @@ class Rows:
             self, weights=weights, index=positions if self.index is None else self.index[positions]
         )
 
+    def sample(self, most: int) -> Rows:
+        """About so many, evenly spaced among those that have any weight."""
+        if self.weights is None and len(self) <= most:
+            return self
+        counted = (
+            range(len(self)) if self.weights is None or not self.weights.any() else self.weights.nonzero()[0]
+        )
+        return self.subset(np.asarray(counted[:: max(1, len(counted) // most)]))
+
     def moments(self, values: Any) -> Moments:
         """Of the data's `X` or `targets`, over these rows."""
         moments: Moments = self.total(column_moments(values, self.weights, self.index))
@@ -80,12 +102,17 @@ def _stacked(parts: list[Any]) -> Any:
     return namespace(parts[0]).concatenate(parts)
 
 
-def fingerprint(*shares: Rows | None) -> str:
-    """A digest of the values, whatever their dtype, order or place."""
+def fingerprint(*shares: Rows | None, repeats: int = 1) -> str:
+    """A digest of the values, whatever their dtype, order or place. Each target counts `repeats` times."""
     digest = hashlib.sha256()
     for rows in shares:
         X: Any = rows and rows.data.X
-        others = [rows.data.targets, rows.weights] if rows else []
+        targets: Any = rows and (
+            rows.data.targets if repeats == 1 else rows.data.targets.repeat(repeats, axis=1)
+        )
+        others = [targets, rows.weights] if rows else []
+        if rows and rows.data.gradient_weight:
+            others += [rows.data.gradients, np.array([rows.data.gradient_weight])]
         for array in [*((X.data, X.indices, X.indptr) if is_sparse(X) else (X,)), *others]:
             digest.update(repr(None if array is None else array.shape).encode())
             for chunk in () if array is None else row_chunks(array):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpunn.data.arrays import is_sparse, namespace, row_chunks, to_device_of, to_host
-from gpunn.layers.architecture import Array
+from gpunn.program.parameters import Array
 
 _ROUNDING_STEPS = 4  # a column whose deviation is within so many steps of its dtype varies by rounding alone
 

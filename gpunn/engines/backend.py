@@ -21,6 +21,7 @@ from gpunn.errors import DeviceMemoryError, warn
 
 _OLDEST_CUPY = 14
 _CUPY_PACKAGES = ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x")
+_DEVICE = re.compile(r"auto|cpu|cuda(:\d+)?")
 _FORKED = (
     "This process was forked from one that had already used CUDA, and CUDA cannot run in it. Start workers "
     "with multiprocessing's 'spawn' method or joblib's default back end, or pass device='cpu'."
@@ -133,7 +134,7 @@ def get_backend() -> Backend:
 
 
 def check_device(device: object) -> None:
-    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+    if not isinstance(device, str) or not _DEVICE.fullmatch(device):
         raise ValueError(f"device={device!r} is unknown. Use 'auto', 'cpu', 'cuda' or 'cuda:N'.")
 
 
@@ -199,11 +200,11 @@ def working_gpu(device: str = "cuda", X: Any = None, local_rank: int = 0) -> Gpu
     return gpu
 
 
-def choose_device(device: str, X: Any = None, local_rank: int = 0) -> Device:
-    """The device that was named; for "auto", a GPU if one works and otherwise the CPU."""
+def choose_device(device: str, X: Any = None, local_rank: int = 0, is_small: bool = False) -> Device:
+    """The device that was named. "auto" takes a GPU if one works, except for small work on host data."""
     global _warned
     check_device(device)
-    if device == "cpu":
+    if device == "cpu" or (device == "auto" and is_small and (X is None or on_host(X))):
         return CPU
     if device != "auto":
         return working_gpu(device, X, local_rank)

@@ -13,7 +13,7 @@ from gpunn.engines.base import Engine
 from gpunn.engines.cuda.fused import rules as fused_rules
 from gpunn.engines.device import Device
 from gpunn.engines.numba import rules as compiled_rules
-from gpunn.engines.ops import Task
+from gpunn.engines.task import Task
 from gpunn.errors import warn
 
 
@@ -27,7 +27,7 @@ class Entry:
 # In the order that `auto` prefers them.
 ENGINES = {
     "fused": Entry({"cuda": "cuda.fused.engine.Fused"}, fused_rules.refusal, fused_rules.pays),
-    "graph": Entry({"cuda": "cuda.graph.Graph"}),
+    "graph": Entry({"cuda": "cuda.graph.GraphEngine"}),
     "compiled": Entry({"cpu": "numba.engine.Compiled"}, compiled_rules.refusal, compiled_rules.pays),
     "eager": Entry({"cpu": "numpy.eager.EagerCpu", "cuda": "cuda.eager.EagerGpu"}),
 }

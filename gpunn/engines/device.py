@@ -15,9 +15,9 @@ from gpunn.data.arrays import to_host
 from gpunn.engines.memory import host_memory
 from gpunn.engines.numpy.calls import aligned_zeros
 from gpunn.engines.numpy.ops import NumpyOps
-from gpunn.engines.ops import Stack
 from gpunn.errors import DeviceMemoryError, warn
-from gpunn.layers.parameters import Array, Layout, Parameter
+from gpunn.program.parameters import Array, Layout, Parameter
+from gpunn.program.stack import Stack
 
 PRECISIONS = ("float32", "float64", "tf32", "bfloat16")
 _CAPABILITY = 75, 76  # cudaDevAttrComputeCapabilityMajor and Minor, which CuPy does not name
@@ -51,6 +51,11 @@ class Device:
     kind = "cpu"
     xp: Any = np
 
+    @property
+    def name(self) -> str:
+        """As `device=` takes it."""
+        return "cpu"
+
     def active(self) -> contextlib.AbstractContextManager[None]:
         """Everything below is used inside this."""
         return contextlib.nullcontext()
@@ -82,6 +87,10 @@ class Device:
 class Gpu(Device):
     index: int
     kind = "cuda"
+
+    @property
+    def name(self) -> str:
+        return f"cuda:{self.index}"
 
     @property
     def xp(self) -> Any:

@@ -18,14 +18,14 @@ def check(gpu: Gpu) -> None:
     capability = gpu.compute_capability()
     if libraries.nvrtc_major() >= 13 and capability < OLDEST_FOR_CUDA_13:
         raise RuntimeError(f"CUDA 13 does not compile for compute capability {capability / 10}")
-    from gpunn.engines.cuda.cublas import Products
+    from gpunn.engines.cuda.cublas import BlasProducts
 
     with gpu.active():
         double = cupy.ElementwiseKernel("float32 x", "float32 y", "y = 2 * x", "gpunn_proof")
         twos = double(cupy.ones((1, 4, 4), "float32"))
         product = cupy.empty_like(twos)
         try:
-            Products("float32").record(twos, twos, product)()
+            BlasProducts("float32").record(twos, twos, product)()
         except RuntimeError:  # cuBLAS that has no room to start says only that it is not initialised
             if cupy.cuda.runtime.memGetInfo()[0] < _ROOM_FOR_CUBLAS:
                 raise MemoryError("there is no room to start cuBLAS") from None

@@ -37,7 +37,7 @@ def blas_libraries() -> list[Any]:
 
 
 @cache
-def _cores() -> int:
+def core_count() -> int:
     import joblib
 
     return int(joblib.cpu_count())  # unlike BLAS, it knows a container's quota
@@ -50,7 +50,7 @@ def thread_count() -> int:
     if not limits:
         settings = (os.environ.get(name, "") for name in ("VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS"))
         limits = [int(setting) for setting in settings if setting.isdecimal()]
-    return 1 if 1 in limits else min([_cores(), *(limit for limit in limits if limit)])
+    return 1 if 1 in limits else min([core_count(), *(limit for limit in limits if limit)])
 
 
 def blas_threads_for(multiply_adds: int) -> contextlib.AbstractContextManager[None]:
@@ -62,7 +62,7 @@ def blas_threads_for(multiply_adds: int) -> contextlib.AbstractContextManager[No
     if multiply_adds <= _NEVER_THREADED or not _is_alone():
         return _NO_CHANGE
     wanted = multiply_adds // _WORTH_A_THREAD
-    return _limited_to(min(wanted, _cores()) if wanted > 1 else 1)
+    return _limited_to(min(wanted, core_count()) if wanted > 1 else 1)
 
 
 def cores_left_by_blas(multiply_adds: int) -> int:

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpunn.errors import warn
+from gpunn.estimators.settings import Settings
 from gpunn.training.fit import ModelFit
-
-if TYPE_CHECKING:
-    from gpunn.estimators.base import BaseMLP
-    from gpunn.estimators.fitting import MLPEstimator
 
 IN_LBFGS = ("max_time", "verbose", "warm_start")
 IN_CALLBACK = (
@@ -31,13 +28,12 @@ IN_CALLBACK = (
 ON_RESUME = (*IN_CALLBACK, "device", "engine", "precision")
 
 
-def changed_parameters(model: MLPEstimator) -> dict[str, Any]:
-    """The present values of those that differ from what the run last took in."""
-    now = model._watched_parameters()
+def changed(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """The present values of the parameters that differ."""
     return {
         name: now[name]
-        for name, before in model._fitted_with.items()
-        if name in now and now[name] is not before and not are_equal(now[name], before)
+        for name, value in before.items()
+        if name in now and now[name] is not value and not are_equal(now[name], value)
     }
 
 
@@ -48,23 +44,27 @@ def are_equal(a: Any, b: Any) -> bool:
         return repr(a) == repr(b)
 
 
-def refuse_fixed(model: MLPEstimator, allowed: Collection[str], when: str) -> None:
-    for name, value in changed_parameters(model).items():
+def refuse_fixed(before: dict[str, Any], now: dict[str, Any], allowed: Collection[str], when: str) -> None:
+    for name, value in changed(before, now).items():
         if name.removeprefix("estimator__") not in allowed:
             raise ValueError(
-                f"{name} was changed from {model._fitted_with[name]!r} to {value!r} {when}, but is fixed for "
+                f"{name} was changed from {before[name]!r} to {value!r} {when}, but is fixed for "
                 f"the whole run. Set it back, or start a new fit. What can change: {', '.join(allowed)}."
             )
 
 
-def follow_parameters(model: BaseMLP, fit: ModelFit, warns_if_over: bool = False) -> None:
-    settings, before = model._settings(), fit.hyperparameters
+def follow(settings: Settings, fit: ModelFit, warns_if_over: bool = False) -> None:
+    before = fit.hyperparameters
     wanted = replace(settings.hyperparameters, loss_scale=before.loss_scale, monitor=before.monitor)
     if type(wanted.optimizer) is not type(before.optimizer):
         raise ValueError(
-            f"solver={model.solver!r} cannot take up a run of {before.optimizer._name!r}. Set it back."
+            f"solver={wanted.optimizer._name!r} cannot take up a run of {before.optimizer._name!r}. Set "
+            "it back."
         )
-    fit.state.dropout, fit.state.weight_averaging = settings.design.dropout, settings.design.weight_averaging
+    fit.state.dropout, fit.state.weight_averaging = (
+        settings.network.dropout,
+        settings.network.weight_averaging,
+    )
     was_over = fit.run.ended
     if wanted != before:
         fit.change(wanted)
@@ -73,4 +73,3 @@ def follow_parameters(model: BaseMLP, fit: ModelFit, warns_if_over: bool = False
                 f"This run had ended at epoch {fit.state.progress.epochs}, and the new parameters do not "
                 "change that, so resume trains nothing. To train on, use warm_start=True and fit."
             )
-    model._remember_parameters()

@@ -10,20 +10,22 @@ import numpy as np
 from sklearn.utils.metaestimators import available_if
 
 from gpunn import checks
+from gpunn.data import labels
 from gpunn.data.arrays import to_host
-from gpunn.data.targets import empty_rows
-from gpunn.estimators import labels
-from gpunn.estimators.base import BaseMLP, is_stochastic
-from gpunn.estimators.inputs import Problem, as_labels, read_y
+from gpunn.data.heads import Head
+from gpunn.data.labels import Classes
+from gpunn.estimators.estimator import known_to_skl2onnx
+from gpunn.estimators.inputs import Problem, as_labels
 from gpunn.estimators.predicting import Classifying
 from gpunn.estimators.settings import Settings
-from gpunn.formulas.activations import Activation
-from gpunn.layers.architecture import Architecture, Array
-from gpunn.storage.skl2onnx_hook import known_to_skl2onnx
+from gpunn.estimators.streaming import StreamingMLP, is_stochastic
+from gpunn.program.formulas.activations import Activation
+from gpunn.program.layers.hash_grid import HashGrid
+from gpunn.program.parameters import Array
 
 
 @known_to_skl2onnx
-class MLPClassifier(Classifying, BaseMLP):
+class MLPClassifier(Classifying, StreamingMLP):
     """scikit-learn's `MLPClassifier`, with all its parameters and attributes, and more after `max_fun`.
 
     hidden_layer_sizes : int, or one for each hidden layer
@@ -58,8 +60,8 @@ class MLPClassifier(Classifying, BaseMLP):
     class_weight : dict, "balanced" or None
     label_smoothing : float
         The share of each target that is spread evenly over the classes.
-    standardize : bool
-        Bring each feature to mean 0 and variance 1 inside the model.
+    standardize : "auto" or bool
+        Bring each feature to mean 0 and variance 1 for training; "auto" does so if the data is badly scaled.
     dropout : float, or one for each hidden layer
     weight_decay : float
         Decoupled from the gradient, as in AdamW; `alpha` is the L2 penalty.
@@ -70,9 +72,13 @@ class MLPClassifier(Classifying, BaseMLP):
     max_time : float or None
         Seconds of training after which the fit ends.
     embedding : int
-        Learned waves for each feature, which the first layer sees beside the feature.
+        Periodic features with learned frequencies, so many for each feature, which the first layer also sees.
     embedding_scale : float
         The standard deviation of their initial frequencies.
+    encoding : HashGrid or None
+        Learned features of 1 to 4 coordinates, which the first layer sees in their place.
+    sine_frequency : float or None
+        With activation="sine", SIREN's initial weights for this ω₀, such as 30.
     layer_norm : bool
         Normalise each hidden layer over its units, before the activation.
     residual : bool
@@ -83,6 +89,8 @@ class MLPClassifier(Classifying, BaseMLP):
         A decay such as 0.99: validation and the fitted model use the weights' moving average.
     missing_targets : "error" or "ignore"
         With "ignore", a NaN in y adds nothing to the loss or the score, and a row of NaN has weight 0.
+    monotonic_cst : dict from columns to 1 or -1, one sign for each column, or None
+        The second class's probability never falls (1), or never rises (-1), as such a column rises.
     device : "auto", "cpu", "cuda" or "cuda:N"
     precision : "float32", "float64", "tf32" or "bfloat16"
     engine : "auto", "eager", "compiled", "graph" or "fused"
@@ -124,16 +132,19 @@ class MLPClassifier(Classifying, BaseMLP):
         dropout: float | Sequence[float] = 0.0,
         weight_decay: float = 0.0,
         max_grad_norm: float | None = None,
-        standardize: bool = False,
+        standardize: bool | str = "auto",
         monitor: str = "score",
         max_time: float | None = None,
         embedding: int = 0,
         embedding_scale: float = 0.3,
+        encoding: HashGrid | None = None,
+        sine_frequency: float | None = None,
         layer_norm: bool = False,
         residual: bool = False,
         frozen_layers: int = 0,
         weight_averaging: float = 0.0,
         missing_targets: str = "error",
+        monotonic_cst: Mapping[Any, int] | Sequence[int] | None = None,
         device: str = "auto",
         precision: str = "float32",
         engine: str = "auto",
@@ -141,28 +152,19 @@ class MLPClassifier(Classifying, BaseMLP):
         self._keep_parameters(locals())
 
     def _settings(self) -> Settings:
-        if not (isinstance(self.class_weight, Mapping | None) or str(self.class_weight) == "balanced"):
-            raise ValueError(
-                f"class_weight={self.class_weight!r} is unknown. Use a dict, 'balanced' or None."
-            )
+        labels.check_class_weight(self.class_weight)
         return super()._settings()
 
-    def _architecture(self, sizes: tuple[int, ...], settings: Settings) -> Architecture:
+    def _head_with(self, outputs: int) -> Head:
         if not hasattr(self, "classes_"):
             raise ValueError("coefs_ was assigned to an unfitted classifier. Assign classes_ as well.")
-        softmax = sizes[-1] > 1 and getattr(self, "out_activation_", "softmax") == "softmax"
-        return settings.design.architecture(sizes, "cross_entropy" if softmax else "binary_cross_entropy")
+        is_multilabel = outputs > 1 and getattr(self, "out_activation_", "softmax") != "softmax"
+        return Classes.for_labels(np.arange(max(2, outputs)), is_multilabel, outputs=outputs)
 
-    def _read_y(self, y: Any, rows: int, name: str) -> tuple[Array, Array]:
-        y = read_y(self, y, rows, name, numeric=False)
-        if y.ndim == 2:
-            y = labels.check_indicators(y, name, self._ignores_missing)
-            return y, empty_rows(y)
-        return labels.filling_missing(y, name) if self._ignores_missing else (y, None)
-
-    def _adopt_targets(self, problem: Problem, continues_fit: bool) -> Problem:
+    def _adopt_targets(self, problem: Problem, continues_fit: bool) -> tuple[Head, Problem]:
         rows, validation = problem.rows, problem.validation
-        activation = "softmax" if rows.data.targets.ndim == 1 else "logistic"
+        head = Classes.for_labels(problem.classes, rows.data.targets.shape[1:] > (1,))
+        activation = head.output.name
         if not continues_fit:
             self.classes_, self._sparse_labels, self.out_activation_ = (
                 problem.classes,
@@ -181,21 +183,20 @@ class MLPClassifier(Classifying, BaseMLP):
                 f"{known[:20]}. It now has {now[:20]}. Use {way_out}, or warm_start=False."
             )
         if self.class_weight is None:
-            return problem
+            return head, problem
         by_class = labels.class_weights(self.class_weight, self.classes_, rows)
         validation = validation and labels.reweighed(validation, by_class)
-        return replace(problem, rows=labels.reweighed(rows, by_class), validation=validation)
+        return head, replace(problem, rows=labels.reweighed(rows, by_class), validation=validation)
 
-    def _adopt_head(self, classes_or_outputs: Any) -> int:
+    def _adopt_head(self, classes_or_outputs: Any) -> Head:
         classes, is_multilabel = classes_or_outputs, False
         if isinstance(classes, str) or not isinstance(classes, Iterable):
             classes = np.arange(checks.whole_number("classes_or_outputs", classes, 2, labels.MOST_CLASSES))
-            is_multilabel = labels.is_multilabel(self._network()._state.architecture)
+            is_multilabel = Classes.of(self._network()._state.architecture).is_multilabel
         self.classes_ = _read_classes(classes)
         checks.whole_number("The number of classes", len(self.classes_), 2)
         self._sparse_labels = self._sparse_labels and is_multilabel
-        self.out_activation_ = "softmax" if len(self.classes_) > 2 and not is_multilabel else "logistic"
-        return len(self.classes_) if is_multilabel or len(self.classes_) > 2 else 1
+        return Classes.for_labels(self.classes_, is_multilabel, self.missing_targets == "ignore")
 
     @available_if(is_stochastic)  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:

@@ -12,27 +12,24 @@ from sklearn.base import clone
 from sklearn.utils.validation import validate_data
 
 from gpunn import checks
-from gpunn.data.arrays import namespace
 from gpunn.estimators import changes
 from gpunn.estimators.base import BaseMLP
 from gpunn.estimators.classifier import MLPClassifier
-from gpunn.estimators.estimator import decode_parameters, encode_parameters
-from gpunn.estimators.fitting import MLPEstimator, warn_if_unconverged, warn_of_untrained_classes
+from gpunn.estimators.estimator import decode_parameters, encode_parameters, known_to_skl2onnx
+from gpunn.estimators.fitting import MLPEstimator, warn_if_unconverged
 from gpunn.estimators.inputs import Problem
-from gpunn.estimators.predicting import Classifying, Regressing, as_targets
+from gpunn.estimators.model import Given
+from gpunn.estimators.network_options import check_size
+from gpunn.estimators.predicting import Classifying, Regressing
 from gpunn.estimators.regressor import MLPRegressor
-from gpunn.estimators.starting import begin_fit, read_problem
 from gpunn.estimators.together import check_ours
-from gpunn.inference.predictor import Predictor
-from gpunn.layers.architecture import Array
-from gpunn.model import Given
-from gpunn.storage.skl2onnx_hook import known_to_skl2onnx
 from gpunn.training import randomness
+from gpunn.training.ensemble import Ensemble, ensemble_of
 from gpunn.training.fit import ModelFit
-from gpunn.training.placement import settle_here
+from gpunn.training.hyperparameters import settle_here
 
 
-class _Ensemble(MLPEstimator):
+class BaseEnsemble(MLPEstimator):
     _member: ClassVar[Any]
     _has_new_head = False
     estimators_: list[Any]
@@ -62,6 +59,7 @@ class _Ensemble(MLPEstimator):
 
     def _begin_fits(self, given: Given) -> list[ModelFit]:
         template = self._template()
+        template._retrace_functions()
         count = checks.whole_number("n_estimators", self.n_estimators, most=checks.MOST_MEMBERS)
         generator = randomness.generator_for(
             template.random_state if self.random_state is None else self.random_state
@@ -72,11 +70,10 @@ class _Ensemble(MLPEstimator):
             members = self._members_to_go_on(parameters, count)
         else:
             members = [type(template)(**parameters | {"random_state": seed}) for seed in seeds]
-        problem = read_problem(members[0], given, continues_fit=self._has_new_head)
-        fits = [begin_fit(members[0], problem)]
-        checks.network_size("hidden_layer_sizes", fits[0].state.architecture, count)
-        fits += [begin_fit(member, problem) for member in members[1:]]
-        warn_of_untrained_classes(fits)
+        problem = members[0]._read(given, continues_fit=self._has_new_head)
+        fits = [members[0]._begin(problem)]
+        check_size("hidden_layer_sizes", fits[0].state.architecture, count)
+        fits += [member._begin(problem) for member in members[1:]]
         _share_one_shuffle(fits, generator)
         self._adopt(problem)
         return fits
@@ -105,15 +102,11 @@ class _Ensemble(MLPEstimator):
         model._has_new_head = True
         return model
 
-    @property
-    def _ignores_missing(self) -> bool:
-        return self.__sklearn_is_fitted__() and self.estimators_[0]._ignores_missing
-
     def _resume_fits(self, given: Given) -> list[ModelFit]:
         self._check_fitted()
         members = [copy.deepcopy(member) for member in self.estimators_]
         self._pass_on_changes(members, changes.ON_RESUME, "before resume")
-        problem = read_problem(members[0], given, continues_fit=True)
+        problem = members[0]._read(given, continues_fit=True)
         self._adopt(problem)
         return [member._resumed(problem, given) for member in members]
 
@@ -124,8 +117,8 @@ class _Ensemble(MLPEstimator):
         self._remember_parameters()
 
     def _pass_on_changes(self, members: list[BaseMLP], allowed: Sequence[str], when: str) -> None:
-        changes.refuse_fixed(self, allowed, when)
-        for name, value in changes.changed_parameters(self).items():
+        self._refuse_fixed(allowed, when)
+        for name, value in changes.changed(self._fitted_with, self._watched_parameters()).items():
             for member in members:
                 setattr(member, name.removeprefix("estimator__"), value)
         self._remember_parameters()
@@ -151,11 +144,14 @@ class _Ensemble(MLPEstimator):
             warn_if_unconverged(fits)
         self._show(fits)
 
-    def _predictor(self) -> tuple[Predictor, str]:
-        """Made anew each time, since the members' weights are the user's to edit."""
+    def _ensemble(self) -> Ensemble:
         self._check_fitted()
-        device = self.estimators_[0].device if self.estimator is None else self.estimator.device
-        return Predictor([member._network()._state for member in self.estimators_]), device
+        states = [member._net._current() for member in self.estimators_]
+        return ensemble_of(self, states, vars(self).get("classes_"), self._head_type)
+
+    def _placement(self) -> tuple[str, str]:
+        source = self.estimators_[0] if self.estimator is None else self.estimator
+        return source.device, "compiled" if self.engine_ == "compiled" else source.engine
 
     def to_sklearn(self) -> Any:
         """Refused: no scikit-learn MLP is a mean of several."""
@@ -203,7 +199,7 @@ def _share_one_shuffle(fits: list[ModelFit], generator: np.random.RandomState) -
 
 
 @known_to_skl2onnx
-class MLPEnsembleClassifier(Classifying, _Ensemble):
+class MLPEnsembleClassifier(Classifying, BaseEnsemble):
     """The mean probability of `n_estimators` copies of an `MLPClassifier`, which end in `estimators_`.
 
     estimator : MLPClassifier or None
@@ -220,7 +216,7 @@ class MLPEnsembleClassifier(Classifying, _Ensemble):
 
 
 @known_to_skl2onnx
-class MLPEnsembleRegressor(Regressing, _Ensemble):
+class MLPEnsembleRegressor(Regressing, BaseEnsemble):
     """The mean prediction of `n_estimators` copies of an `MLPRegressor`, which end in `estimators_`.
 
     estimator : MLPRegressor or None
@@ -236,13 +232,10 @@ class MLPEnsembleRegressor(Regressing, _Ensemble):
     _member = MLPRegressor
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The members' mean; with `return_std`, also their standard deviation."""
+        """The members' mean; with `return_std`, also their standard deviation.
+
+        With loss="gaussian", that is the square root of their variance plus the mean of those they state.
+        """
         if not return_std:
             return super().predict(X)
-
-        def both(predictor: Predictor, u: Array, dtype: Any) -> Array:
-            y = predictor.outputs(u, dtype)
-            return namespace(y).stack([as_targets(y.mean(axis=0)), as_targets(y.std(axis=0))], axis=1)
-
-        result = self._map(X, both)
-        return result[:, 0], result[:, 1]
+        return tuple(self._map(X, Ensemble.with_spread).swapaxes(0, 1))

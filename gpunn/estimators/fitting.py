@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
-import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
+from gpunn.data.heads import Head
 from gpunn.errors import warn
-from gpunn.estimators import labels
+from gpunn.estimators import changes
 from gpunn.estimators.estimator import Estimator
 from gpunn.estimators.inputs import read_X
-from gpunn.inference import inspection
-from gpunn.layers.architecture import Array
-from gpunn.model import FitOptions, Given, fit_model
-from gpunn.storage.files import PathLike
+from gpunn.estimators.model import FitOptions, Given, fit_model
+from gpunn.program.parameters import Array
+from gpunn.storage.writing import PathLike
+from gpunn.training import inspection
 from gpunn.training.fit import ModelFit
 from gpunn.training.ranks import Ranks
 
@@ -23,6 +23,7 @@ from gpunn.training.ranks import Ranks
 class MLPEstimator(Estimator):
     """One MLP or an ensemble. Subclasses make the fits, and have the other methods of `Trainable`."""
 
+    _head_type: type[Head]
     _checkpoint: tuple[str, float] | None = None
     _fitted_with: dict[str, Any] = {}  # noqa: RUF012  (the parameters that the latest run took in)
 
@@ -35,6 +36,9 @@ class MLPEstimator(Estimator):
     def _watched_parameters(self) -> dict[str, Any]:
         return self._parameters()
 
+    def _refuse_fixed(self, allowed: Collection[str], when: str) -> None:
+        changes.refuse_fixed(self._fitted_with, self._watched_parameters(), allowed, when)
+
     def _remember_parameters(self) -> None:
         self._fitted_with = self._watched_parameters()
 
@@ -44,6 +48,8 @@ class MLPEstimator(Estimator):
         y: Any,
         sample_weight: Any = None,
         *,
+        y_gradients: Any = None,
+        gradient_weight: float = 1.0,
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: Any = None,
@@ -54,11 +60,14 @@ class MLPEstimator(Estimator):
     ) -> Self:
         """Train on X and y. If that fails, the estimator stays as it was.
 
+        A regressor also learns any `y_gradients`, shaped as `input_gradients` and NaN where not known: each
+        row's loss gains `gradient_weight` times the sum of their squared errors.
         X_val and y_val are scored after each epoch, and with `early_stopping` take the place of the split.
         `callback(estimator)` runs after each epoch and stops the fit by returning True. `checkpoint` names
         a file for `resume`. With `comm`, an MPI communicator, X and y are this process's share.
         """
-        given = Given((X, y, sample_weight), (X_val, y_val, sample_weight_val), Ranks(comm))
+        held_out, derivatives = (X_val, y_val, sample_weight_val), (y_gradients, gradient_weight)
+        given = Given((X, y, sample_weight), held_out, Ranks(comm), derivatives)
         fit_model(self, given, self._begin_fits, FitOptions(callback, checkpoint, checkpoint_interval))
         return self
 
@@ -68,6 +77,8 @@ class MLPEstimator(Estimator):
         y: Any,
         sample_weight: Any = None,
         *,
+        y_gradients: Any = None,
+        gradient_weight: float = 1.0,
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: Any = None,
@@ -80,7 +91,8 @@ class MLPEstimator(Estimator):
 
         What `set_params` has changed since takes effect, or is refused if it is fixed for the whole run.
         """
-        given = Given((X, y, sample_weight), (X_val, y_val, sample_weight_val), Ranks(comm))
+        held_out, derivatives = (X_val, y_val, sample_weight_val), (y_gradients, gradient_weight)
+        given = Given((X, y, sample_weight), held_out, Ranks(comm), derivatives)
         options = FitOptions(callback, checkpoint, checkpoint_interval, resumes=True)
         fit_model(self, given, self._resume_fits, options)
         return self
@@ -92,15 +104,15 @@ class MLPEstimator(Estimator):
         """
         from gpunn.storage.to_torch import to_torch
 
-        return to_torch(self._predictor()[0].states, as_estimator=True)
+        return to_torch(self._ensemble())
 
     def input_gradients(self, X: Any) -> Array:
         """The derivative of `predict`, or of `predict_proba`, by each feature.
 
         (rows, features) for one output or for the second of two classes; else (rows, outputs, features).
         """
-        (predictor, device), X = self._predictor(), read_X(self, X, reset=False)
-        gradients = inspection.input_gradients(predictor, predictor.device_for(device, X), X)
+        ensemble, X = self._ensemble(), read_X(self, X, reset=False)
+        gradients = inspection.input_gradients(ensemble, self._placement()[0], X)
         return gradients[:, 0] if gradients.shape[1] == 1 else gradients
 
 
@@ -122,17 +134,3 @@ def warn_if_unconverged(fits: Sequence[ModelFit]) -> None:
         f"{solver}: {cause}{which} before the loss had settled. Raise {', or '.join(cures)}.",
         ConvergenceWarning,
     )
-
-
-def warn_of_untrained_classes(fits: Sequence[ModelFit]) -> None:
-    """Those whose every row fell into the validation split, for each of one model's networks."""
-    classes = getattr(fits[0].model, "classes_", None)
-    if classes is None or fits[0].run.rows is None:
-        return
-    trained = sum(labels.rows_by_class(fit.rows, len(classes)) for fit in fits)
-    lost = np.flatnonzero((labels.rows_by_class(fits[0].given, len(classes)) > 0) & (trained == 0))
-    if len(lost):
-        warn(
-            f"Every row of the classes {np.asarray(classes)[lost[:10]].tolist()} fell into the validation "
-            "split, so they will never be predicted. Pass X_val and y_val, or use early_stopping=False."
-        )

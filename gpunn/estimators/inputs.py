@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from sklearn.base import ClassifierMixin
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.validation import validate_data
 
-from gpunn.data import reading
+from gpunn.data import labels, reading
 from gpunn.data.arrays import convertible, is_sparse, on_host, to_host
-from gpunn.data.rows import Rows
-from gpunn.data.targets import known_or_zero
-from gpunn.engines.ops import Dataset
-from gpunn.errors import warn
-from gpunn.layers.architecture import Array
-
-_SAMPLED_ELEMENTS = 1 << 17
-_LARGE_FEATURE, _LARGE_TARGET, _SMALL = 100.0, 1000.0, 1e-3
+from gpunn.data.heads import check_targets_finite, empty_rows, without_weight
+from gpunn.data.rows import Dataset, Rows
+from gpunn.data.summary import Summary
+from gpunn.engines.device import weight_type
+from gpunn.estimators.model import Given
+from gpunn.program.parameters import Array
 
 
 @dataclass(eq=False)
@@ -29,41 +29,91 @@ class Problem:
     validation: Rows | None
     reader: Any  # the estimator that has already taken in the features' number and names
     named_X: Any  # X as given if that has column names, else as read
-    outputs: int
     classes: Array = None
     sparse_labels: bool = False
-    # What is worked out or said once, and shared with the problems that are made from this one.
+    # What is worked out once, and shared with the problems that are made from this one.
     done: dict[Any, Any] = field(default_factory=dict)
 
-    def sizes(self, hidden: tuple[int, ...]) -> tuple[int, ...]:
-        return self.rows.data.X.shape[1], *hidden, self.outputs
-
-    def standardising(self) -> Array:
-        """Of X, over all the rows."""
-        if self.rows not in self.done:
-            self.done[self.rows] = self.rows.moments(self.rows.data.X).standardising()
-        return self.done[self.rows]
-
-    def with_targets_repeated(self, outputs: int) -> Problem:
-        """For a list of quantiles. Models that have as many share one data set, so that X is stored once."""
-
-        def repeated(rows: Rows) -> Rows:
-            data, key = rows.data, (rows.data, outputs)
-            if key not in self.done:
-                self.done[key] = Dataset(data.X, data.targets.repeat(outputs, axis=1))
-            return replace(rows, data=self.done[key])
-
-        validation = self.validation and repeated(self.validation)
-        return replace(self, rows=repeated(self.rows), validation=validation, outputs=outputs)
-
     @property
-    def warned(self) -> bool:
-        """Whether the data's scale has been looked at."""
-        return bool(self.done.get("warned"))
+    def names(self) -> Array:
+        return getattr(self.named_X, "column_names", getattr(self.named_X, "columns", None))
 
-    @warned.setter
-    def warned(self, value: bool) -> None:
-        self.done["warned"] = value
+    def once(self, key: Hashable, work: Callable[[], Any]) -> Any:
+        """The result of `work` on these rows."""
+        if (self.rows, key) not in self.done:
+            self.done[self.rows, key] = work()
+        return self.done[self.rows, key]
+
+
+def read_problem(model: Any, given: Given, continues_fit: bool, classes: Array = None) -> Problem:
+    """As this MLP reads data. `classes` are those that the targets must be among, if they are known ahead."""
+    reading.check_validation_arguments(*given.held_out)
+    if given.derivatives[0] is not None and isinstance(model, ClassifierMixin):
+        raise ValueError("y_gradients needs a regressor. Use gpunn.MLPRegressor, or leave it out.")
+    X, y, weights = _read_arrays(model, given.training, "", reset=not continues_fit)
+    validates, ranks = given.held_out[0] is not None, given.ranks
+    if ranks.size > 1 or (y.ndim == 1 and classes is None):
+        summary = ranks.sum(_summary(model, y, (continues_fit, validates)))
+        if summary.classes is not None and classes is None:
+            classes = labels.distinct(summary.classes)
+            if not continues_fit and not ranks.rank:
+                labels.warn_of_many_classes(len(classes), summary.rows)
+    if isinstance(model, ClassifierMixin) and y.ndim == 2:
+        classes = np.arange(y.shape[1])
+
+    def share(X: Any, y: Array, weights: Array, name: str) -> Rows:
+        targets = labels.encode(y, classes, name) if y.ndim == 1 else y
+        return Rows(Dataset(X, targets), weights, total=ranks.sum)
+
+    rows, validation = share(X, y, weights, "y"), None
+    if validates:
+        X_val, y_val, weights = _read_arrays(model, given.held_out, "_val", reset=False)
+        if y_val.shape[1:] != y.shape[1:]:
+            counts = [one.shape[1] if one.ndim == 2 else 1 for one in (y_val, y)]
+            raise ValueError(
+                f"y_val has {counts[0]} outputs, but y has {counts[1]}. Give both the same columns."
+            )
+        validation = share(X_val, y_val, weights, "y_val")
+    named = given.training[0] if hasattr(given.training[0], "columns") else X
+    return Problem(rows, validation, model, named, classes, is_sparse(given.training[1]))
+
+
+def _read_arrays(
+    model: Any, arrays: tuple[Any, Any, Any], suffix: str, reset: bool
+) -> tuple[Any, Array, Array]:
+    """X; y as one column of labels, or else as (rows, targets); and the weights or None."""
+    X, dtype = read_X(model, arrays[0], reset, f"X{suffix}"), weight_type(model.precision)
+    reading.check_finite(f"X{suffix}", X, dtype)
+    ignores_missing, classifies = model.missing_targets == "ignore", isinstance(model, ClassifierMixin)
+    y, empty = read_targets(model, arrays[1], X.shape[0], f"y{suffix}", classifies, ignores_missing, dtype)
+    weights = reading.read_weights(arrays[2], X.shape[0], dtype, f"sample_weight{suffix}")
+    return X, y, without_weight(weights, empty)
+
+
+def read_targets(
+    model: Any, y: Any, rows: int, name: str, classifies: bool, ignores_missing: bool, dtype: np.dtype[Any]
+) -> tuple[Array, Array]:
+    """One column of labels, or numbers (rows, targets); and the rows that have no target, or None."""
+    y = read_y(model, y, rows, name, numeric=not classifies)
+    if not classifies:
+        check_targets_finite(name, y, dtype, ignores_missing)
+        return y.reshape(rows, -1), empty_rows(y) if ignores_missing else None
+    if y.ndim == 2:
+        y = labels.check_indicators(y, name, ignores_missing)
+        return y, empty_rows(y)
+    return labels.filling_missing(y, name) if ignores_missing else (y, None)
+
+
+def _summary(model: Any, y: Array, kind_of_fit: tuple[bool, ...]) -> Summary:
+    class_weight = getattr(model, "class_weight", None)
+    agreed = {
+        # These decide which sums over the ranks follow.
+        "The settings": (type(model).__name__, model.standardize, model.early_stopping, str(class_weight)),
+        "The kind of fit": (*kind_of_fit, model.batch_size),
+        "The features": (model.n_features_in_, list(getattr(model, "feature_names_in_", ()))),
+        "The number of outputs": y.shape[1:],
+    }
+    return Summary(len(y), agreed, labels.distinct(y) if y.ndim == 1 else None)
 
 
 def read_X(model: Any, X: Any, reset: bool, name: str = "X") -> Any:
@@ -144,37 +194,9 @@ def read_y(model: Any, y: Any, rows: int, name: str, numeric: bool) -> Array:
     return y
 
 
-def warn_of_bad_scale(problem: Problem, names: Array, regresses: bool) -> None:
-    """Once for a data set, from a sample of its rows."""
-    if problem.warned:
-        return
-    problem.warned = True
-    data, findings = problem.rows.data, []
-    size = _typical_sizes(data.X)
-    column = int(size.argmax())
-    if size[column] > _LARGE_FEATURE:
-        label = repr(names[column]) if names is not None else column
-        findings.append(f"column {label} of X has values of about {size[column]:.3g}")
-    elif 0 < size[column] < _SMALL and not is_sparse(data.X):
-        findings.append(f"X has values of only about {size[column]:.3g}")
-    if regresses and (
-        (largest := _typical_sizes(data.targets).max()) > _LARGE_TARGET or 0 < largest < _SMALL
-    ):
-        findings.append(f"y has values of about {largest:.3g}")
-    if findings:
-        message = (
-            f"The data is badly scaled: {', and '.join(findings)}. An MLP learns best from values near 1."
-        )
-        warn(f"{message} Pass standardize=True, or scale the data.", UserWarning)
-
-
-def _typical_sizes(values: Any) -> Array:
-    """Each column's root mean square."""
-    if is_sparse(values):
-        sample = to_host(values)[:1000]
-        squares = np.bincount(sample.indices, sample.data.astype(float) ** 2, values.shape[1])
-        return np.sqrt(squares / sample.shape[0])
-    rows = max(16, min(1000, _SAMPLED_ELEMENTS // values.shape[1]))
-    sample = values[:: max(1, len(values) // rows)].astype(np.float64)
-    with np.errstate(over="ignore"):
-        return to_host(np.sqrt((known_or_zero(sample) ** 2).mean(axis=0)))
+def one_column_flat(y: Any) -> Any:
+    """As (rows,), for where scikit-learn's warning about a column vector is not wanted."""
+    is_column = not is_sparse(y) and (np.shape(y) if isinstance(y, list) else getattr(y, "shape", ()))[
+        1:
+    ] == (1,)
+    return np.asarray(to_host(y))[:, 0] if is_column else y

@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.utils import _safe_indexing
 
 from gpunn.data.arrays import as_cupy, is_sparse, on_host, to_device_of, to_host
-from gpunn.layers.architecture import Array
+from gpunn.program.parameters import Array
 
 Arrays = tuple[Any, Any, Any]  # X, y and sample weights, as the user holds them
 

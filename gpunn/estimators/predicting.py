@@ -1,4 +1,4 @@
-"""`predict` and `score` of classifiers and regressors, for one network or the mean of several."""
+"""`predict` and `score` of every classifier and regressor."""
 
 from __future__ import annotations
 
@@ -10,28 +10,19 @@ from scipy import sparse
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import check_consistent_length
 
-from gpunn.data.arrays import to_host
+from gpunn.data.arrays import is_sparse, to_host
+from gpunn.data.heads import Head, Quantities
+from gpunn.data.labels import Classes
 from gpunn.data.reading import read_weights
-from gpunn.estimators import labels
-from gpunn.estimators.inputs import as_labels, read_y
-from gpunn.inference.predictor import Predictor
-from gpunn.layers.architecture import Array
-from gpunn.training.passes import middle_quantile
-
-
-def mean_output(predictor: Predictor, u: Array, dtype: Any) -> Array:
-    y = predictor.outputs(u, dtype)
-    return y[0] if len(y) == 1 else y.mean(axis=0)
-
-
-def _probabilities(predictor: Predictor, u: Array, dtype: Any) -> Array:
-    return mean_output(predictor, labels.class_logits(u), dtype).T
+from gpunn.estimators.inputs import as_labels, one_column_flat, read_targets
+from gpunn.program.parameters import Array
+from gpunn.training.ensemble import Ensemble
 
 
 class Classifying(ClassifierMixin):
     _map: Callable[..., Array]  # these are the `Estimator`'s
-    _predictor: Callable[[], tuple[Predictor, str]]
-    _ignores_missing: Any
+    _ensemble: Callable[[], Ensemble]
+    _head_type: type[Head] = Classes
     classes_: Array
     _sparse_labels = False  # y was a sparse indicator matrix, so predictions are too
 
@@ -40,99 +31,56 @@ class Classifying(ClassifierMixin):
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _decide(self, predictor: Predictor, u: Array, dtype: Any) -> Array:
-        scores, threshold = (u[0], 0.0) if len(u) == 1 else (mean_output(predictor, u, dtype), 0.5)
-        return labels.decide(
-            scores, threshold, np.asarray(self.classes_), labels.is_multilabel(predictor.architecture)
-        )
-
     def predict(self, X: Any) -> Array:
         """Each row's class; for multilabel targets, a 0 or 1 for each label."""
-        result = self._map(X, self._decide)
+        result = self._map(X, Ensemble.predictions)
         return sparse.csr_matrix(to_host(result)) if self._sparse_labels else result
 
     def predict_proba(self, X: Any) -> Array:
         """The probability of each of `classes_`, (rows, classes)."""
-        return self._map(X, _probabilities)
+        return self._map(X, Ensemble.probabilities)
 
     def predict_log_proba(self, X: Any) -> Array:
         """The logarithm of `predict_proba`, taken from the logits where that underflows, so always finite."""
-
-        def finish(predictor: Predictor, u: Array, dtype: Any) -> Array:
-            logs = labels.log_probabilities(u.astype(dtype, copy=False), predictor.architecture)
-            top, chances = logs.max(axis=0), _probabilities(predictor, u, dtype)
-            from_logits = (top + np.log(np.exp(logs - top).mean(axis=0))).T
-            return np.where(chances > 1e-30, np.log(chances), from_logits)
-
-        return self._map(X, finish)
+        return self._map(X, Ensemble.log_probabilities)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy on X and y."""
-        from sklearn.metrics import accuracy_score
-
         truth, guess = to_host(y), to_host(self.predict(X))
-        if self._ignores_missing and not sparse.issparse(truth) and not sparse.issparse(guess):
-            truth, guess, sample_weight = _known_labels(as_labels(truth), guess, sample_weight)
-        # scikit-learn's metrics take neither NumPy's StringDType, nor objects other than str.
-        if guess.dtype.kind == "T" or (guess.dtype.kind == "O" and not isinstance(guess[0], str)):
-            numbers = {label: number for number, label in enumerate(self.classes_)}
-            truth, guess = (
-                [numbers.get(label, -1) for label in np.ravel(column)] for column in (truth, guess)
+        truth, guess = (part.toarray() if is_sparse(part) else part for part in (truth, guess))
+        check_consistent_length(truth, guess)
+        head: Any = self._ensemble().head
+        return float(
+            head.score(
+                as_labels(truth) if head.ignores_missing else truth, guess, _weights(sample_weight, guess)
             )
-        return float(accuracy_score(truth, guess, sample_weight=to_host(sample_weight)))
-
-
-def _known_labels(truth: Array, guess: Array, weights: Any) -> tuple[Array, Array, Array]:
-    """Rows with no label are left out, and a missing one of several labels counts as right."""
-    check_consistent_length(truth, guess)
-    truth = truth.reshape(guess.shape)
-    gaps = labels.missing(truth)
-    kept = ~gaps.reshape(len(gaps), -1).all(axis=1)
-    if guess.ndim == 2:
-        truth = np.asarray(np.where(gaps, guess, truth), np.int64)
-    truth = truth[kept]
-    if truth.dtype.kind == "O" and guess.dtype.kind in "biuf":  # None or NA had made objects of numbers
-        truth = np.array(truth.tolist())
-    return truth, guess[kept], _kept_weights(weights, kept)
-
-
-def _kept_weights(weights: Any, kept: Array) -> Array:
-    return None if weights is None else read_weights(weights, len(kept), np.dtype(np.float64))[kept]
-
-
-def as_targets(y: Array) -> Array:
-    """(K, B) as rows, with one output as a plain column."""
-    return y[0] if len(y) == 1 else y.T
+        )
 
 
 class Regressing(RegressorMixin):
     _map: Callable[..., Array]  # these are the `Estimator`'s
-    _predictor: Callable[[], tuple[Predictor, str]]
-    _ignores_missing: Any
+    _ensemble: Callable[[], Ensemble]
+    _head_type: type[Head] = Quantities
 
     def predict(self, X: Any) -> Array:
         """The targets: (rows,) for one output, else (rows, outputs)."""
-        return self._map(X, lambda *chunk: as_targets(mean_output(*chunk)))
+        return self._map(X, Ensemble.predictions)
 
-    def _loss_parameter(self) -> Any:
-        return self._predictor()[0].architecture.loss_parameter
+    def _truth(self, y: Any, rows: int) -> Array:
+        ignores_missing, dtype = self._ensemble().head.ignores_missing, np.dtype(np.float64)
+        return to_host(read_targets(self, one_column_flat(y), rows, "y", False, ignores_missing, dtype)[0])
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R² on X and y. With a list of quantiles, that of the one nearest to the median."""
-        from sklearn.metrics import r2_score
+        """R² on X and y, averaged over the targets. With a list of quantiles, that of the one nearest to 0.5.
 
-        truth, guess = to_host(y), to_host(self.predict(X))
-        if guess.ndim == 2 and isinstance(quantiles := self._loss_parameter(), tuple):
-            guess = guess[:, middle_quantile(quantiles)]
-        if not self._ignores_missing:
-            return float(r2_score(truth, guess, sample_weight=to_host(sample_weight)))
-        guess = guess.reshape(len(guess), -1)
-        truth = read_y(self, truth, len(guess), "y", numeric=True).reshape(guess.shape)
-        scores = [
-            r2_score(t[known], g[known], sample_weight=_kept_weights(sample_weight, known))
-            for t, g, known in zip(truth.T, guess.T, ~np.isnan(truth.T))
-            if known.any()
-        ]
-        if not scores:
-            raise ValueError("Every target of y is missing, so there is nothing to score.")
-        return float(np.mean(scores))
+        With loss="gamma" or "tweedie" it is D², the share of the deviance that is explained.
+        With a `RowLoss` it is the R² of its `prediction` against the first columns of y, or if it has none,
+        minus the mean loss.
+        """
+        guess, head = to_host(self.predict(X)), self._ensemble().head
+        assert isinstance(head, Quantities)
+        return head.score(self._truth(y, len(guess)), guess, _weights(sample_weight, guess))
+
+
+def _weights(sample_weight: Any, guess: Array) -> Array:
+    return read_weights(sample_weight, len(guess), np.dtype(np.float64))

@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
 from sklearn.utils.metaestimators import available_if
 
 from gpunn import checks
-from gpunn.data.rows import Rows
-from gpunn.data.targets import check_target_range, check_targets_finite, empty_rows
-from gpunn.design import read_loss
+from gpunn.data.gradients import with_gradients
+from gpunn.data.heads import Head, Quantities
 from gpunn.engines.device import weight_type
-from gpunn.estimators.base import BaseMLP, is_stochastic
-from gpunn.estimators.inputs import Problem, read_y
+from gpunn.estimators.estimator import known_to_skl2onnx
+from gpunn.estimators.inputs import Problem
+from gpunn.estimators.model import Given
+from gpunn.estimators.network_options import read_loss
 from gpunn.estimators.predicting import Regressing
 from gpunn.estimators.settings import Settings
-from gpunn.formulas.activations import Activation
-from gpunn.formulas.losses import LOSSES, Loss, loss_parameter, objective_of
-from gpunn.formulas.outputs import EXP
-from gpunn.layers.architecture import Architecture, Array
-from gpunn.storage.skl2onnx_hook import known_to_skl2onnx
+from gpunn.estimators.streaming import StreamingMLP, is_stochastic
+from gpunn.program.formulas.activations import Activation, read_activation
+from gpunn.program.formulas.losses import LOSSES, loss_parameter, objective_of
+from gpunn.program.formulas.own_losses import Loss
+from gpunn.program.layers.hash_grid import HashGrid
+from gpunn.program.parameters import Array
+from gpunn.training.ensemble import Ensemble, check_has_spread
 
 
 @known_to_skl2onnx
-class MLPRegressor(Regressing, BaseMLP):
+class MLPRegressor(Regressing, StreamingMLP):
     """scikit-learn's `MLPRegressor`, with all its parameters and attributes, and more after `max_fun`.
 
-    loss : "squared_error", "absolute_error", "huber", "quantile", "poisson" or a Loss
-        The squared error is halved, as there.
+    loss : name, Loss or RowLoss
+        "squared_error", which is halved as in scikit-learn, "absolute_error", "huber", "quantile", "poisson",
+        "gamma", "tweedie", or "gaussian", which also learns each prediction's standard deviation.
     hidden_layer_sizes : int, or one for each hidden layer
     activation : name or Activation, or one for each hidden layer
         "relu", "leaky_relu", "elu", "gelu", "silu", "mish", "softplus", "tanh", "logistic", "sine"
@@ -64,9 +68,11 @@ class MLPRegressor(Regressing, BaseMLP):
     quantile : float, or a list of them
         What loss="quantile" estimates. A list gives one output each, which never cross.
     huber_delta : float
-        The error past which loss="huber" is linear; with `standardize`, in standard deviations.
-    standardize : bool
-        Bring each feature and target to mean 0 and variance 1 inside the model.
+        The error past which loss="huber" is linear; with standardize=True, in standard deviations.
+    tweedie_power : float, between 1 and 2
+        loss="tweedie" takes the variance to grow as this power of the mean.
+    standardize : "auto" or bool
+        Train on features and targets of mean 0 and variance 1; "auto" does so if the data is badly scaled.
     dropout : float, or one for each hidden layer
     weight_decay : float
         Decoupled from the gradient, as in AdamW; `alpha` is the L2 penalty.
@@ -77,9 +83,13 @@ class MLPRegressor(Regressing, BaseMLP):
     max_time : float or None
         Seconds of training after which the fit ends.
     embedding : int
-        Learned waves for each feature, which the first layer sees beside the feature.
+        Periodic features with learned frequencies, so many for each feature, which the first layer also sees.
     embedding_scale : float
         The standard deviation of their initial frequencies.
+    encoding : HashGrid or None
+        Learned features of 1 to 4 coordinates, which the first layer sees in their place.
+    sine_frequency : float or None
+        With activation="sine", SIREN's initial weights for this ω₀, such as 30.
     layer_norm : bool
         Normalise each hidden layer over its units, before the activation.
     residual : bool
@@ -90,6 +100,8 @@ class MLPRegressor(Regressing, BaseMLP):
         A decay such as 0.99: validation and the fitted model use the weights' moving average.
     missing_targets : "error" or "ignore"
         With "ignore", a NaN in y adds nothing to the loss or the score, and a row of NaN has weight 0.
+    monotonic_cst : dict from columns to 1 or -1, one sign for each column, or None
+        The prediction never falls (1), or never rises (-1), as such a column rises.
     device : "auto", "cpu", "cuda" or "cuda:N"
     precision : "float32", "float64", "tf32" or "bfloat16"
     engine : "auto", "eager", "compiled", "graph" or "fused"
@@ -129,19 +141,23 @@ class MLPRegressor(Regressing, BaseMLP):
         output_activation: str | Activation | None = None,
         quantile: float | Sequence[float] = 0.5,
         huber_delta: float = 1.0,
+        tweedie_power: float = 1.5,
         dropout: float | Sequence[float] = 0.0,
         weight_decay: float = 0.0,
         max_grad_norm: float | None = None,
-        standardize: bool = False,
+        standardize: bool | str = "auto",
         monitor: str = "score",
         max_time: float | None = None,
         embedding: int = 0,
         embedding_scale: float = 0.3,
+        encoding: HashGrid | None = None,
+        sine_frequency: float | None = None,
         layer_norm: bool = False,
         residual: bool = False,
         frozen_layers: int = 0,
         weight_averaging: float = 0.0,
         missing_targets: str = "error",
+        monotonic_cst: Mapping[Any, int] | Sequence[int] | None = None,
         device: str = "auto",
         precision: str = "float32",
         engine: str = "auto",
@@ -156,56 +172,58 @@ class MLPRegressor(Regressing, BaseMLP):
             )
         names = [name for name, objective in LOSSES.items() if not objective.classifies]
         read_loss(self.loss, [name for name in names if name != "half_squared_error"])
-        loss_parameter(self.loss, self.quantile, self.huber_delta)
+        loss_parameter(self.loss, self.quantile, self.huber_delta, self.tweedie_power)
         return super()._settings()
 
-    def _architecture(self, sizes: tuple[int, ...], settings: Settings) -> Architecture:
-        loss = "half_squared_error" if self.loss == "squared_error" else self.loss
-        return settings.design.architecture(
-            sizes, loss, loss_parameter(loss, self.quantile, self.huber_delta)
+    def _head_for(self, columns: int) -> Head:
+        parameter = loss_parameter(self.loss, self.quantile, self.huber_delta, self.tweedie_power)
+        own = self.output_activation and read_activation("output_activation", self.output_activation)
+        ignores_missing = self.missing_targets == "ignore"
+        return Quantities.named(
+            self.loss, parameter, columns, output_activation=own, ignores_missing=ignores_missing
         )
 
-    def _read_y(self, y: Any, rows: int, name: str) -> tuple[Array, Array]:
-        y = read_y(self, y, rows, name, numeric=True)
-        check_targets_finite(name, y, weight_type(self.precision), self._ignores_missing)
-        return y.reshape(rows, -1), empty_rows(y) if self._ignores_missing else None
+    def _head_with(self, outputs: int) -> Head:
+        return replace(self._head_for(objective_of(self.loss).blocks[1]), outputs=outputs)
 
-    def _adopt_targets(self, problem: Problem, continues_fit: bool) -> Problem:
+    def _read(self, given: Given, continues_fit: bool, classes: Array = None) -> Problem:
+        problem = super()._read(given, continues_fit, classes)
+        if given.derivatives[0] is not None:
+            head, dtype = self._head_for(problem.rows.data.targets.shape[1]), weight_type(self.precision)
+            problem.rows = with_gradients(problem.rows, head, given.derivatives, given.training[2], dtype)
+        return problem
+
+    def _adopt_targets(self, problem: Problem, continues_fit: bool) -> tuple[Head, Problem]:
+        columns, stream = problem.rows.data.targets.shape[1], self._stream
+        head = stream.head if stream and stream.head.targets == columns else self._head_for(columns)
         for name, rows in (("y", problem.rows), ("y_val", problem.validation)):
             if rows:
-                check_target_range(name, rows.data.targets, self.loss)
-        scaling = self._network()._state.target_scaling if continues_fit else None
-        if self._needs_positive_targets and scaling is not None and scaling[0].any():
-            raise ValueError(
-                f"loss={self.loss!r} cannot go on from a fit on centred targets. Use warm_start=False."
-            )
-        quantiles = self.loss == "quantile" and loss_parameter(self.loss, self.quantile, self.huber_delta)
-        if not isinstance(quantiles, tuple):
-            return problem
-        if problem.outputs > 1:
-            raise ValueError(
-                f"quantile={list(quantiles)} needs one column of y, not {problem.outputs}. "
-                "Fit a model for each column, or give one quantile."
-            )
-        return problem.with_targets_repeated(len(quantiles))
+                head.check_range(name, rows.data.targets)
+        return head, problem
 
-    @property
-    def _needs_positive_targets(self) -> bool:
-        return objective_of(self.loss).output is EXP
+    def _adopt_head(self, classes_or_outputs: Any) -> Head:
+        count = checks.whole_number("classes_or_outputs", classes_or_outputs)
+        return head if (head := self._head_with(2 * count)).has_spread else self._head_with(count)
 
-    def _target_scaling(self, rows: Rows) -> Array:
-        if self.output_activation is not None:
-            return None
-        scaling = rows.moments(rows.data.targets).standardising()
-        if not self._needs_positive_targets:
-            return scaling
-        mean = scaling[0]  # counts are only brought to a mean of 1
-        return np.stack([np.zeros_like(mean), 1 / np.where(mean > 0, mean, 1)])
+    def predict(self, X: Any, *, return_std: bool = False) -> Any:
+        """The targets: (rows,) for one, else (rows, targets).
 
-    def _adopt_head(self, classes_or_outputs: Any) -> int:
-        return checks.whole_number("classes_or_outputs", classes_or_outputs)
+        With loss="gaussian" and `return_std`, also their standard deviations, in the same shape.
+        """
+        if not return_std:
+            return super().predict(X)
+        check_has_spread(self._ensemble().head, ", or an MLPEnsembleRegressor")
+        return tuple(self._map(X, Ensemble.with_spread).swapaxes(0, 1))
 
     @available_if(is_stochastic)  # type: ignore[untyped-decorator]
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """One epoch on X and y."""
-        return self._partial_fit((X, y, sample_weight), None)
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        y_gradients: Any = None,
+        gradient_weight: float = 1.0,
+    ) -> Self:
+        """One epoch on X and y, and on any `y_gradients` as in `fit`."""
+        return self._partial_fit((X, y, sample_weight), None, derivatives=(y_gradients, gradient_weight))

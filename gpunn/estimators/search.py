@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from itertools import product
 from numbers import Real
 from typing import Any, Self
@@ -23,11 +24,11 @@ from gpunn import checks
 from gpunn.data.arrays import to_host
 from gpunn.errors import warn
 from gpunn.estimators import search_metadata
-from gpunn.estimators.search_candidates import list_settings, unfitted_models
+from gpunn.estimators.search_candidates import list_settings, tabulate, unfitted_models
 from gpunn.estimators.search_folds import (
-    Fold,
-    Outcome,
+    FoldResult,
     ScoredData,
+    SearchFold,
     earlier_steps,
     final_step,
     fit_and_score,
@@ -35,7 +36,6 @@ from gpunn.estimators.search_folds import (
     sliceable,
 )
 from gpunn.estimators.search_metadata import FitKeywords
-from gpunn.estimators.search_results import tabulate
 
 
 class MLPSearchCV(GridSearchCV):
@@ -91,6 +91,13 @@ class MLPSearchCV(GridSearchCV):
 
     def fit(self, X: Any, y: Any, *, groups: Any = None, **params: Any) -> Self:
         """Score every candidate on every fold, then refit the best. `params` are weights and metadata."""
+        with _callbacks_of(self) as task:
+            task.call_on_fit_task_begin(estimator=self, X=X, y=y)
+            self._search(X, y, groups, params, task)
+            task.call_on_fit_task_end(estimator=self, X=X, y=y)
+        return self
+
+    def _search(self, X: Any, y: Any, groups: Any, params: dict[str, Any], task: Any) -> None:
         if self.error_score != "raise" and not isinstance(self.error_score, Real):
             raise ValueError(f"error_score={self.error_score!r} is not allowed. Use a number or 'raise'.")
         settings = list_settings(self.param_grid, self.n_iter, self.random_state)
@@ -109,7 +116,8 @@ class MLPSearchCV(GridSearchCV):
             print(f"Fitting {len(models)} candidates on {len(splits)} folds")
         with Parallel(self.n_jobs, pre_dispatch=self.pre_dispatch) as parallel:
             folds = self._prepare(parallel, models, keywords, data, splits)
-            outcomes = self._evaluate(parallel, models, folds, scoring)
+            with _evaluations(self, task, [fold for own in folds for fold in own]):
+                outcomes = self._evaluate(parallel, models, folds, scoring)
         found = dict.fromkeys(
             name for row in outcomes for outcome in row for name in outcome.scores.get("test", ())
         )
@@ -119,15 +127,17 @@ class MLPSearchCV(GridSearchCV):
         best = self._best(results, metrics)
         if self.refit:
             started, index = time.perf_counter(), best["best_index_"]
-            self.best_estimator_ = clone(models[index]).fit(X, y, **keywords[index].whole)
+            refit, model = task.subcontext(task_name="refit-with-best-params"), clone(models[index])
+            refit.call_on_fit_task_begin(estimator=self, X=X, y=y)
+            self.best_estimator_ = model.fit(X, y, **keywords[index].whole)
             self.refit_time_ = time.perf_counter() - started
             self.__dict__.pop("feature_names_in_", None)
             if hasattr(self.best_estimator_, "feature_names_in_"):
                 self.feature_names_in_ = self.best_estimator_.feature_names_in_
+            refit.call_on_fit_task_end(estimator=self, X=X, y=y)
         self.__dict__.update(
             best, cv_results_=results, n_splits_=len(splits), scorer_=scorers, multimetric_=bool(metrics)
         )
-        return self
 
     def score(self, X: Any, y: Any = None, **params: Any) -> Any:
         """The best estimator's score, by `scoring`."""
@@ -149,7 +159,7 @@ class MLPSearchCV(GridSearchCV):
         keywords: list[FitKeywords],
         data: ScoredData,
         splits: list[Any],
-    ) -> list[list[Fold]]:
+    ) -> list[list[SearchFold]]:
         """Each candidate's folds. Candidates with the same earlier steps share them, fitted once a fold."""
         keys = [(joblib.hash(earlier_steps(model)), id(own.weights)) for model, own in zip(models, keywords)]
         distinct = {key: (earlier_steps(model), own) for key, model, own in zip(keys, models, keywords)}
@@ -166,16 +176,16 @@ class MLPSearchCV(GridSearchCV):
         return [folds[key] for key in keys]
 
     def _evaluate(
-        self, parallel: Any, models: list[Any], folds: list[list[Fold]], scoring: Any
-    ) -> list[list[Outcome]]:
+        self, parallel: Any, models: list[Any], folds: list[list[SearchFold]], scoring: Any
+    ) -> list[list[FoldResult]]:
         stacks: dict[Hashable, list[tuple[int, int]]] = {}
         for split, candidate in product(range(len(folds[0])), range(len(models))):
             last = final_step(models[candidate])
             own = last._settings()
             key = (
                 own.hidden,
-                own.design.activations,
-                own.design.layer_options,
+                own.network.activations,
+                own.network.layer_options,
                 own.placement,
                 own.hyperparameters.batch_size,
                 last.solver,
@@ -225,5 +235,44 @@ class MLPSearchCV(GridSearchCV):
         index = int(results[f"rank_test_{metric}"].argmin())
         score = results[f"mean_test_{metric}"][index]
         if np.isnan(score):
-            warn("No candidate has a score on every fold, so the first stands in as the best.")
+            raise ValueError(
+                f"No candidate has a {metric!r} on every fold, so none is the best: the scorer failed or "
+                "gave "
+                "NaN. Pass error_score='raise' to see a failure, or choose another scoring or cv."
+            )
         return {"best_index_": index, "best_params_": results["params"][index], "best_score_": score}
+
+
+class _NoCallbacks:
+    """Takes the place of scikit-learn's `CallbackContext` where there are no callbacks, as before its 1.9."""
+
+    def subcontext(self, **details: Any) -> _NoCallbacks:
+        return self
+
+    call_on_fit_task_begin = call_on_fit_task_end = subcontext
+
+
+@contextlib.contextmanager
+def _callbacks_of(search: MLPSearchCV) -> Iterator[Any]:
+    """The context of the whole fit. The callbacks are set up before, and torn down whatever happens."""
+    if not getattr(search, "_skl_callbacks", None):
+        yield _NoCallbacks()
+        return
+    from sklearn.callback._callback_support import callback_management_context
+
+    with callback_management_context(search):
+        yield search._init_callback_context(max_subtasks=1 + (search.refit is not False))
+
+
+@contextlib.contextmanager
+def _evaluations(search: MLPSearchCV, fit: Any, folds: list[SearchFold]) -> Iterator[None]:
+    """The tasks that `GridSearchCV` reports. The candidates train together, so all begin before any ends."""
+    whole = fit.subcontext(task_name="search", max_subtasks=len(folds), sequential_subtasks=False)
+    whole.call_on_fit_task_begin(estimator=search)
+    tasks = [whole.subcontext(task_name="candidate-split-evaluation", task_id=n) for n in range(len(folds))]
+    for task, fold in zip(tasks, folds):
+        task.call_on_fit_task_begin(estimator=search, X=fold.prepared[0], y=fold.prepared[1])
+    yield
+    for task, fold in zip(tasks, folds):
+        task.call_on_fit_task_end(estimator=search, X=fold.prepared[0], y=fold.prepared[1])
+    whole.call_on_fit_task_end(estimator=search)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline
-from sklearn.utils import _safe_indexing
 
-from gpunn.data.arrays import as_cupy, on_host, to_device_of, to_host
+from gpunn.data.arrays import as_cupy, on_host, to_host
 from gpunn.errors import warn
 from gpunn.estimators.fitting import warn_if_unconverged
 from gpunn.estimators.inputs import Problem
+from gpunn.estimators.own_rows import take
 from gpunn.estimators.search_metadata import FitKeywords, Keywords
 from gpunn.estimators.together import read_for, train_together
 from gpunn.training.fit import ModelFit
@@ -35,12 +35,6 @@ def earlier_steps(model: Any) -> list[tuple[str, Any]]:
 
 def sliceable(values: Any) -> Any:
     return values if values is None or on_host(values) else as_cupy(values)
-
-
-def take(values: Any, rows: Any) -> Any:
-    if values is None:
-        return None
-    return _safe_indexing(values, rows) if on_host(values) else as_cupy(values)[to_device_of(rows, values)]
 
 
 def _length(values: Any) -> int | None:
@@ -67,7 +61,7 @@ class ScoredData(NamedTuple):
 
 
 @dataclass(eq=False)
-class Fold:
+class SearchFold:
     steps: list[tuple[str, Any]]  # fitted on the training rows alone
     prepared: tuple[Any, Any, Any]  # X after those steps, y and the weights, to train on
     scored: dict[str, ScoredData]  # "test", and perhaps "train", before those steps
@@ -81,12 +75,12 @@ def prepare_fold(
     data: ScoredData,
     split: tuple[Any, Any],
     scores_training: bool,
-) -> Fold:
+) -> SearchFold:
     started = time.perf_counter()
     train, test = (data.part(rows) for rows in split)
     weights = data.share({"weights": keywords.weights}, split[0])["weights"]
     scored = {"test": test, "train": train} if scores_training else {"test": test}
-    fold = Fold([], (train.X, train.y, weights), scored)
+    fold = SearchFold([], (train.X, train.y, weights), scored)
     if steps:
         pipeline = clone(Pipeline(steps))
         try:
@@ -100,7 +94,7 @@ def prepare_fold(
 
 
 @dataclass
-class Outcome:
+class FoldResult:
     scores: dict[str, Any]  # by "test" and "train", then by metric; what failed is absent
     fit_time: float
     score_time: float = 0.0
@@ -108,12 +102,12 @@ class Outcome:
 
 
 def fit_and_score(
-    candidates: Sequence[Any], folds: Sequence[Fold], scorers: Scorers, error_score: Any
-) -> list[Outcome]:
+    candidates: Sequence[Any], folds: Sequence[SearchFold], scorers: Scorers, error_score: Any
+) -> list[FoldResult]:
     """Candidate i on fold i, all together. Each is charged an equal share of the time."""
     started, models = time.perf_counter(), [clone(candidate) for candidate in candidates]
-    outcomes = [Outcome({}, fold.seconds, error=fold.error) for fold in folds]
-    problems: dict[Fold, Problem] = {}
+    outcomes = [FoldResult({}, fold.seconds, error=fold.error) for fold in folds]
+    problems: dict[SearchFold, Problem] = {}
     fits: dict[int, ModelFit] = {}
     for number, (model, fold) in enumerate(zip(models, folds)):
         if fold.error:
@@ -121,7 +115,6 @@ def fit_and_score(
         try:
             if fold not in problems:
                 problems[fold] = read_for([m for m, own in zip(models, folds) if own is fold], fold.prepared)
-                problems[fold].warned = len(problems) > 1  # the folds are all of one scale
             fits[number] = model._begin(problems[fold])
         except ValueError as error:
             outcomes[number].error = error

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from gpunn import checks
-from gpunn.design import Design
-from gpunn.optimizers import SGD, Adam
-from gpunn.training.hyperparameters import SCHEDULES, Hyperparameters
-from gpunn.training.placement import Placement
+from gpunn.estimators.network_options import NetworkOptions
+from gpunn.program.optimizers import SGD, Adam
+from gpunn.training.hyperparameters import SCHEDULES, Hyperparameters, Placement
 
 _AUTO_BATCH = 200
 
@@ -19,33 +19,41 @@ _AUTO_BATCH = 200
 @dataclass(frozen=True)
 class Settings:
     hidden: tuple[int, ...]
-    design: Design
+    network: NetworkOptions
     placement: Placement
     hyperparameters: Hyperparameters
-    standardize: bool
+    standardize: bool | str  # or "auto"
     early_stopping: bool
+    validation_fraction: float
+    chose_batch_size: bool
+    monotonic_cst: object  # as it was given: reading it takes the data's columns
 
 
-def read_settings(model: Any) -> Settings:
-    sizes = model.hidden_layer_sizes
+def read_settings(model: Any, hidden: tuple[int, ...] | None = None) -> Settings:
+    """`hidden` takes the place of the model's `hidden_layer_sizes`."""
+    sizes = model.hidden_layer_sizes if hidden is None else hidden
     if isinstance(sizes, Iterable) and not isinstance(sizes, str):
         hidden = checks.layer_sizes("hidden_layer_sizes", sizes)
     else:
         hidden = (checks.whole_number("hidden_layer_sizes", sizes),)
     lbfgs = checks.one_of("solver", model.solver, ("adam", "sgd", "lbfgs")) == "lbfgs"
     checks.flag("warm_start", model.warm_start)
-    checks.number("validation_fraction", model.validation_fraction, 0, 1)
+    if isinstance(model.standardize, str) and model.standardize != "auto":
+        raise ValueError(f"standardize={model.standardize!r} is unknown. Use 'auto', True or False.")
     early_stopping = checks.flag("early_stopping", model.early_stopping) and not lbfgs
     settings = Settings(
         hidden,
-        Design.read(model._parameters(), len(hidden)),
+        NetworkOptions.read(model._parameters(), len(hidden)),
         Placement.of(model),
         _hyperparameters(model, early_stopping),
-        checks.flag("standardize", model.standardize),
+        "auto" if model.standardize == "auto" else checks.flag("standardize", model.standardize),
         early_stopping,
+        checks.number("validation_fraction", model.validation_fraction, 0, 1),
+        model.batch_size != "auto" and not lbfgs,
+        model.monotonic_cst,
     )
     if lbfgs:
-        unused = {"dropout": any(settings.design.dropout), "weight_decay": model.weight_decay}
+        unused = {"dropout": any(settings.network.dropout), "weight_decay": model.weight_decay}
         unused |= {"weight_averaging": model.weight_averaging}
         unused |= {"max_grad_norm": model.max_grad_norm, "learning_rate": model.learning_rate == "cosine"}
         if name := next((name for name, given in unused.items() if given), None):
@@ -66,6 +74,11 @@ def _hyperparameters(model: Any, early_stopping: bool) -> Hyperparameters:
     adam = Adam(
         rate, beta_1=model.beta_1, beta_2=model.beta_2, epsilon=model.epsilon, weight_decay=model.weight_decay
     )
+    if isinstance(model.learning_rate, Real):
+        raise ValueError(
+            f"learning_rate={model.learning_rate!r} is not allowed: as in scikit-learn, it names a schedule. "
+            f"Write learning_rate_init={model.learning_rate!r}."
+        )
     schedule = checks.one_of("learning_rate", model.learning_rate, SCHEDULES)
     monitor = checks.one_of("monitor", model.monitor, ("score", "loss"))
     evaluations, patience = checks.whole_number("max_fun", model.max_fun), model.n_iter_no_change

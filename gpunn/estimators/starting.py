@@ -1,212 +1,235 @@
-"""From an MLP estimator's parameters and the user's data to a `ModelFit` for the training loop."""
+"""Builds the training loop's `ModelFit` from an MLP's settings, its head and the data."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
-from sklearn.base import ClassifierMixin, is_classifier
-from sklearn.utils import check_random_state
-from sklearn.utils.validation import validate_data
 
 from gpunn import checks
-from gpunn.data import reading
+from gpunn.data import labels
 from gpunn.data.arrays import is_sparse
+from gpunn.data.heads import Head
+from gpunn.data.labels import Classes
 from gpunn.data.rows import Rows
-from gpunn.data.summary import Summary
-from gpunn.data.targets import without_weight
 from gpunn.engines.device import weight_type
-from gpunn.engines.ops import Dataset
 from gpunn.errors import warn
-from gpunn.estimators import labels
-from gpunn.estimators.inputs import Problem, read_X, warn_of_bad_scale
+from gpunn.estimators.inputs import Problem
+from gpunn.estimators.network_options import check_size
 from gpunn.estimators.settings import Settings
-from gpunn.layers.architecture import Array
-from gpunn.model import Given
-from gpunn.scaling import with_scaling
-from gpunn.state import State
-from gpunn.training import randomness
+from gpunn.estimators.weights import Scaling, box_or, read_scaling
+from gpunn.program.architecture import Architecture
+from gpunn.program.monotonic import read_constraints
+from gpunn.program.parameters import Array
+from gpunn.program.state import Progress, State
+from gpunn.training import coordinates, randomness, standardizing
 from gpunn.training.fit import ModelFit, begin_run
-from gpunn.training.hyperparameters import Hyperparameters
+from gpunn.training.ranks import Ranks
+from gpunn.training.resuming import resumed_fit
 
-if TYPE_CHECKING:
-    from gpunn.estimators.base import BaseMLP
-
-_FEWEST_ROWS_TO_SCALE_BY = 10
+_OPTIONS = ("learning_rate_init", "standardize", "max_grad_norm")  # an error message may suggest these
 
 
-def read_problem(model: BaseMLP, given: Given, continues_fit: bool, classes: Array = None) -> Problem:
-    """`classes` are those that the targets must be among, where they are known ahead."""
-    reading.check_validation_arguments(*given.held_out)
-    if continues_fit:
-        model._network()  # takes in assigned weights, which say how many features there are
-    X, y, weights = _read_arrays(model, given.training, "", reset=not continues_fit)
-    validates = given.held_out[0] is not None
-    summary = given.ranks.sum(_summary(model, y, (continues_fit, validates)))
-    if summary.classes is not None and classes is None:
-        classes = labels.distinct(summary.classes)
-        if not continues_fit and not given.ranks.rank:
-            labels.warn_of_many_classes(len(classes), summary.rows)
-    elif isinstance(model, ClassifierMixin) and y.ndim == 2:
-        classes = np.arange(y.shape[1])
-
-    def share(X: Any, y: Array, weights: Array, name: str) -> Rows:
-        targets = labels.encode(y, classes, name) if y.ndim == 1 else y
-        return Rows(Dataset(X, targets), weights, total=given.ranks.sum)
-
-    rows, validation = share(X, y, weights, "y"), None
-    outputs = _outputs(rows, classes)
-    if validates:
-        validation = share(*_read_arrays(model, given.held_out, "_val", reset=False), "y_val")
-        if _outputs(validation, classes) != outputs:
-            raise ValueError(
-                f"y_val has {_outputs(validation, classes)} outputs, but y has {outputs}. "
-                "Give both the same columns."
-            )
-    named = given.training[0] if hasattr(given.training[0], "columns") else X
-    problem = Problem(rows, validation, model, named, outputs, classes, is_sparse(given.training[1]))
-    problem.warned = bool(given.ranks.rank)
-    return problem
+def architecture_for(settings: Settings, features: int, names: Array, head: Head) -> Architecture:
+    sizes, signs = (
+        (features, *settings.hidden, head.outputs),
+        read_constraints(settings.monotonic_cst, names, features),
+    )
+    architecture = settings.network.architecture(sizes, head.loss, head.loss_parameter)
+    return replace(architecture, monotonic=signs) if signs else architecture
 
 
-def _read_arrays(
-    model: BaseMLP, arrays: tuple[Any, Any, Any], suffix: str, reset: bool
-) -> tuple[Any, Array, Array]:
-    """X; y as one column of labels, or else as (rows, outputs); and the weights or None."""
-    X, dtype = read_X(model, arrays[0], reset, f"X{suffix}"), weight_type(model.precision)
-    reading.check_finite(f"X{suffix}", X, dtype)
-    y, empty = model._read_y(arrays[1], X.shape[0], f"y{suffix}")
-    weights = reading.read_weights(arrays[2], X.shape[0], dtype, f"sample_weight{suffix}")
-    return X, y, without_weight(weights, empty)
+def begin_fit(
+    settings: Settings,
+    head: Head,
+    problem: Problem,
+    generator: np.random.RandomState,
+    earlier: State | None,
+    scaling: Scaling | None,
+    is_partial: bool,
+) -> ModelFit:
+    """A fit that continues from `earlier`, if that is given. `scaling` is one assigned before a first fit.
 
-
-def _summary(model: BaseMLP, y: Array, kind_of_fit: tuple[bool, ...]) -> Summary:
-    class_weight = getattr(model, "class_weight", None)
-    agreed = {
-        # These decide which sums over the ranks follow.
-        "The settings": (type(model).__name__, model.standardize, model.early_stopping, str(class_weight)),
-        "The kind of fit": (*kind_of_fit, model.batch_size),
-        "The features": (model.n_features_in_, list(getattr(model, "feature_names_in_", ()))),
-        "The number of outputs": y.shape[1:],
-    }
-    return Summary(len(y), agreed, labels.distinct(y) if y.ndim == 1 else None)
-
-
-def _outputs(rows: Rows, classes: Array) -> int:
-    targets = rows.data.targets
-    return len(classes) if targets.ndim == 1 else int(targets.shape[1])
-
-
-def generator_of(model: BaseMLP) -> np.random.RandomState:
-    """With no seed this is NumPy's global generator, as in scikit-learn."""
-    seed = model.random_state
-    return randomness.generator_for(check_random_state(None) if seed is None or seed is np.random else seed)
-
-
-def begin_fit(model: BaseMLP, problem: Problem, is_partial: bool = False) -> ModelFit:
-    """The generator is used in scikit-learn's order: weights, validation split, then row orders."""
-    settings, continues_fit = model._settings(), model._continues_fit(is_partial)
-    if problem.reader is not model:
-        validate_data(model, problem.named_X, reset=not continues_fit, skip_check_array=True)
-    problem = model._adopt_targets(problem, continues_fit)
-    rows, validation = problem.rows, problem.validation
-    earlier = model._network()._state if continues_fit else None
-    generator = generator_of(model)
-    state = _starting_state(model, problem.sizes(settings.hidden), settings, generator, earlier)
-    hyper = replace(settings.hyperparameters, epochs=1) if is_partial else settings.hyperparameters
-    if state.architecture.loss == "half_squared_error":  # scikit-learn reports the mean over the outputs
-        hyper = replace(hyper, loss_scale=1 / problem.outputs)
-    if not is_partial:
-        state.optimizer = None  # scikit-learn starts a new optimizer even on a warm start
+    The generator is used in scikit-learn's order: weights, validation split, then row orders.
+    """
+    rows, validation, hyper = problem.rows, problem.validation, settings.hyperparameters
+    hyper = replace(hyper, epochs=1 if is_partial else hyper.epochs, loss_scale=head.reported_share)
     if hyper.lbfgs_evaluations and validation:
         raise ValueError("X_val needs solver='adam' or 'sgd', not 'lbfgs'.")
-    split = _split(model, rows, generator) if settings.early_stopping and not validation else (None, None)
+    state = _starting_state(
+        settings, architecture_for(settings, rows.data.X.shape[1], problem.names, head), generator, earlier
+    )
+    head.check_loss(rows.data.targets)
+    splits = settings.early_stopping and not validation
+    split = _split(rows, head, settings.validation_fraction, generator) if splits else (None, None)
+    trained = rows.subset(split[0])
+    state = coordinates.with_bounds(state, trained, is_partial)
+    if trained.total_weight > 0:  # or else the fit is about to refuse these rows
+        if scaling is not None and earlier is None:
+            inputs, state.target_scaling = read_scaling(scaling, head, rows.data.X.shape[1])
+            state.input_scaling = box_or(state, inputs)
+        else:
+            state = _scaled(state, settings, head, problem, trained, earlier is None, is_partial)
+        # With "auto" the user did not ask for scaling, so huber_delta stays in the data's units.
+        keeps_units = settings.standardize == "auto" and head.has_threshold
+        if not (is_partial and earlier and state.loss_factor and earlier.architecture == state.architecture):
+            state = standardizing.with_loss_factor(state, head, trained, keeps_units)
+    if not is_partial:
+        state.optimizer, state.seen = None, None  # scikit-learn starts a new optimizer even on a warm start
+        _forget_other_monitor(state.progress, hyper.monitor)
     run = begin_run(state, hyper, settings.placement, randomness.state_of(generator))
     run.rows, run.validation_rows = split
-    fit = ModelFit(
-        state, settings.placement, rows, validation, model, earlier and earlier.parameters, is_partial
-    )
-    has_new_head = model.__dict__.pop("_has_new_head", False)
-    if earlier is None:
-        _scale(model, fit, problem, settings)
-    elif has_new_head and earlier.input_scaling is not None:
-        state.target_scaling = model._target_scaling(fit.rows) if settings.standardize else None
-    elif settings.standardize and earlier.input_scaling is None:
-        warn(
-            "standardize=True has no effect here: this fit goes on from weights that have no scaling_. "
-            "Assign the scaling_ that they were trained with, set standardize=False, or fit anew."
-        )
-    warn_of_clipped_batch(model, fit.rows, hyper)
-    model._remember_parameters()
+    fit = ModelFit(state, settings.placement, rows, validation, None, earlier is not None, is_partial)
+    fit.options = _OPTIONS
+    warn_of_clipped_batch(settings, fit.rows)
     return fit
 
 
-def warn_of_clipped_batch(model: BaseMLP, rows: Rows, hyper: Hyperparameters) -> None:
-    chose_batch = model.batch_size != "auto" and not hyper.lbfgs_evaluations
-    if chose_batch and not rows.total(len(rows) >= hyper.batch_size):
-        warn(f"batch_size={model.batch_size} is clipped to the {len(rows)} rows.")
+def resume_fit(settings: Settings, problem: Problem, state: State, ranks: Ranks) -> ModelFit:
+    fit = resumed_fit(state, settings.placement, problem.rows, problem.validation, ranks)
+    fit.options = _OPTIONS
+    return fit
+
+
+def warn_of_clipped_batch(settings: Settings, rows: Rows) -> None:
+    batch_size = settings.hyperparameters.batch_size
+    if settings.chose_batch_size and not rows.total(len(rows) >= batch_size):
+        warn(f"batch_size={batch_size} is clipped to the {len(rows)} rows.")
 
 
 def _starting_state(
-    model: BaseMLP, sizes: tuple[int, ...], settings: Settings, generator: Any, earlier: State | None
+    settings: Settings, architecture: Architecture, generator: Any, earlier: State | None
 ) -> State:
-    architecture, design = model._architecture(sizes, settings), settings.design
+    options = settings.network
     if earlier is None:
-        checks.network_size("hidden_layer_sizes", architecture)
-        return design.new_state(architecture, generator, weight_type(model.precision))
-    if earlier.architecture.sizes != sizes:
+        check_size("hidden_layer_sizes", architecture)
+        return options.new_state(architecture, generator, weight_type(settings.placement.precision))
+    if earlier.architecture.sizes != architecture.sizes:
         raise ValueError(
             f"The fitted layers have {earlier.architecture.sizes} units, but hidden_layer_sizes and "
-            f"the data now ask for {sizes}. Keep them as they were, or fit with warm_start=False."
+            f"the data now ask for {architecture.sizes}. Keep them as they were, or fit with "
+            "warm_start=False."
         )
-    for name in ("embedding", "layer_norm"):  # these have parameters of their own
-        if (before := getattr(earlier.architecture, name)) != getattr(architecture, name):
-            raise ValueError(
-                f"The fitted model has {name}={before}, so it cannot go on with {getattr(model, name)}. "
-                "Set it back, or fit with warm_start=False."
-            )
-    state = replace(earlier.copy(), architecture=architecture)
-    state.dropout, state.weight_averaging = design.dropout, design.weight_averaging
+    if earlier.architecture.encoding != architecture.encoding:
+        raise ValueError(
+            f"The fitted model has encoding={earlier.architecture.encoding}, so it cannot continue with "
+            f"{architecture.encoding}. Set it back, or fit with warm_start=False."
+        )
+    if earlier.architecture.layout.shapes != architecture.layout.shapes:
+        before, now = earlier.architecture.options(), architecture.options()
+        name = next(
+            name for name in before | now if _has_parameters(name, earlier.architecture, architecture)
+        )
+        raise ValueError(
+            f"The fitted model has {name}={getattr(earlier.architecture, name)}, so it cannot continue with "
+            f"{getattr(architecture, name)}. Set it back, or fit with warm_start=False."
+        )
+    if architecture.monotonic and architecture.monotonic != earlier.architecture.monotonic:
+        raise ValueError(
+            "The model was not fitted with this monotonic_cst. Set it back, or use warm_start=False."
+        )
+    head, scaling = Head.of(architecture), earlier.target_scaling
+    if scaling is not None and not head.can_centre and scaling[0].any():
+        raise ValueError(
+            f"loss={head.loss!r} cannot continue from a fit on centred targets. Use warm_start=False."
+        )
+    if scaling is not None and head.objective.blocks != earlier.architecture.objective.blocks:
+        raise ValueError(
+            f"loss={head.loss!r} cannot go on from a standardised fit with {earlier.architecture.loss!r}, "
+            "whose outputs mean something else. Use warm_start=False."
+        )
+    state = earlier.copy()
+    if scaling is not None and not head.can_scale and earlier.architecture.output_activation is None:
+        # An output activation bounds the predictions themselves, so no scaling may follow it.
+        state = standardizing.rescaled(state, state.input_scaling, None)
+    if architecture != earlier.architecture:
+        state.architecture = architecture
+    state.dropout, state.weight_averaging = options.dropout, options.weight_averaging
     return state
 
 
-def _split(model: BaseMLP, rows: Rows, generator: Any) -> tuple[Array, Array]:
+def _has_parameters(name: str, one: Architecture, other: Architecture) -> bool:
+    """Whether this option alone, as `other` has it, would change the shapes of `one`'s parameters."""
+    plain = replace(one, monotonic=())
+    return (
+        name != "monotonic"
+        and replace(plain, **{name: getattr(other, name)}).layout.shapes != one.layout.shapes
+    )
+
+
+def _split(rows: Rows, head: Head, fraction: float, generator: Any) -> tuple[Array, Array]:
+    """scikit-learn's validation split, except that every class keeps at least one training row."""
     from sklearn.model_selection import train_test_split
 
-    is_whole = rows.total(1) == 1  # one shard may have too few of a class to stratify by
-    binary = is_classifier(model) and rows.data.targets.shape[1:] == (1,)
-    fraction = checks.number("validation_fraction", model.validation_fraction, 0, 1, closed="neither")
+    is_binary = isinstance(head, Classes) and head.outputs == 1
+    # One process's shard may have too few of a class to stratify by.
+    stratifies = is_binary and rows.total(1) == 1 and 1 not in np.bincount(rows.targets.ravel())
     kept, held_out = train_test_split(
         np.arange(len(rows), dtype=np.int32),
-        test_size=fraction,
+        test_size=checks.number("validation_fraction", fraction, 0, 1, closed="neither"),
         random_state=generator,
-        stratify=rows.targets.ravel() if binary and is_whole else None,
+        stratify=rows.targets.ravel() if stratifies else None,
     )
-    if rows.total(len(held_out)) < 2:
+    is_enough = rows.total(len(held_out)) >= 2
+    if isinstance(head, Classes):
+        needed = labels.first_of_other_classes(rows.subset(held_out), rows.subset(kept), len(head.classes))
+        kept, held_out = np.r_[kept, held_out[needed]], np.delete(held_out, needed)
+    if not (is_enough and rows.total(len(held_out))):
         raise ValueError(
-            f"The validation set is too small: validation_fraction={fraction} of {len(rows)} rows is "
+            f"The validation set is too small: validation_fraction={fraction} of {len(rows)} rows leaves "
             f"{len(held_out)}. Raise it, give more rows, or pass X_val and y_val."
         )
     return kept, held_out
 
 
-def _scale(model: BaseMLP, fit: ModelFit, problem: Problem, settings: Settings) -> None:
-    """From the rows that are trained on, and no others."""
-    rows, state, assigned = fit.rows, fit.state, model.__dict__.pop("_assigned_scaling", None)
-    if assigned is not None:
-        scaled = with_scaling(state, assigned, is_classifier(model))
-        state.input_scaling, state.target_scaling = scaled.input_scaling, scaled.target_scaling
-        return
-    if not settings.standardize:
-        warn_of_bad_scale(problem, getattr(model, "feature_names_in_", None), not is_classifier(model))
-        return
-    is_whole = rows is problem.rows
-    state.input_scaling = problem.standardising() if is_whole else rows.moments(rows.data.X).standardising()
-    state.target_scaling = model._target_scaling(rows)
-    count = rows.total(len(rows) if rows.weights is None else np.count_nonzero(rows.weights))
-    if count < _FEWEST_ROWS_TO_SCALE_BY and (fit.is_partial or model.warm_start):
-        warn(
-            f"standardize=True fixes the scaling for good from this first batch, which has only {count} "
-            f"row{'s' * (count > 1)}. Start with a larger one, or assign scaling_ before the first call."
+def _scaled(
+    state: State, settings: Settings, head: Head, problem: Problem, rows: Rows, is_new: bool, is_partial: bool
+) -> State:
+    """Standardise the state if the settings call for it. Only the training `rows` decide the scaling."""
+    is_auto, has_scaling = settings.standardize == "auto", state.input_scaling is not None
+    # A stream revises its own scaling, so "auto" looks only at its first batch.
+    is_going_on = is_partial and not is_new and state.optimizer is not None
+    # A field's inputs are scaled by their box, whatever their units, and so "auto" scales its targets too.
+    is_siren = is_new and state.architecture.sine_frequency and not is_sparse(rows.data.X)
+    if state.architecture.encoding or is_siren:
+        is_wanted = bool(settings.standardize) and state.target_scaling is None and not is_going_on
+    elif has_scaling:
+        is_wanted = state.has_new_head and bool(settings.standardize)
+    elif is_auto:
+        is_bad = partial(standardizing.is_badly_scaled, problem.rows, head)
+        is_wanted = not is_going_on and problem.once(("is bad", head.can_scale), is_bad)
+    else:
+        is_wanted = bool(settings.standardize)
+    if is_wanted:
+
+        def of_inputs() -> Array:
+            return (
+                coordinates.scaling_for_sines(rows) if is_siren else rows.moments(rows.data.X).standardising()
+            )
+
+        inputs = (
+            None
+            if has_scaling
+            else problem.once("box" if is_siren else "inputs", of_inputs)
+            if rows is problem.rows
+            else of_inputs()
         )
+        state = standardizing.standardized(state, head, inputs, rows, is_new)
+    if is_partial and settings.standardize and (is_new or is_wanted):
+        state = standardizing.begin_stream(replace(state, is_new_in_stream=is_new), head, rows)
+    return state
+
+
+def _forget_other_monitor(progress: Progress, monitor: str) -> None:
+    """A warm start must not compare a validation loss with the best score so far, or the other way round."""
+    history = progress.history
+    merits = history.validation_score if monitor == "score" else [-loss for loss in history.validation_loss]
+    if (
+        monitor != "training"
+        and progress.best_validation > -math.inf
+        and progress.best_validation not in merits
+    ):
+        progress.best_validation, progress.stale_epochs = -math.inf, 0

@@ -8,34 +8,35 @@ from typing import Any
 import numpy as np
 
 from gpunn import checks
-from gpunn.data import reading
+from gpunn.columns.text_targets import read_quantities
+from gpunn.data import labels, reading
 from gpunn.data.arrays import is_sparse, on_host, to_host
-from gpunn.data.rows import Rows
-from gpunn.data.targets import check_target_range
-from gpunn.engines.ops import Dataset
-from gpunn.estimators import labels
-from gpunn.estimators.inputs import read_y
+from gpunn.data.heads import Head, Quantities
+from gpunn.data.labels import Classes
+from gpunn.data.rows import Dataset, Rows
+from gpunn.estimators.inputs import one_column_flat, read_targets, read_y
 from gpunn.estimators.predicting import Classifying, Regressing
 from gpunn.estimators.tabular_base import BaseTabular
-from gpunn.formulas.losses import Loss, loss_parameter
-from gpunn.layers.architecture import Array
-from gpunn.tables import holdout, outcome
-from gpunn.tables.learning import Data
-from gpunn.tables.model import TableModel
-from gpunn.tables.outcome import Outcome
-from gpunn.tables.table import Table
-from gpunn.tables.text_targets import read_quantities
+from gpunn.program.formulas.losses import loss_parameter
+from gpunn.program.formulas.own_losses import Loss, RowLoss
+from gpunn.program.parameters import Array
+from gpunn.tabular import holdout
+from gpunn.tabular.learning import TableRows
+from gpunn.training.ensemble import Ensemble
 
-_LOSSES = ("squared_error", "absolute_error", "huber", "poisson", "quantile")
+_LOSSES = ("squared_error", "absolute_error", "huber", "poisson", "gamma", "tweedie", "quantile")
 
 
 class TabularClassifier(Classifying, BaseTabular):
-    """Classes from a raw table, with blanks, text and dates, by a mixture of MLPs that needs no tuning.
+    """An ensemble of MLPs that classifies a raw table with missing values, text and dates, without tuning.
 
     n_estimators : int or None
-        The networks to train. None leaves that to `effort`.
+        The most networks to train. None leaves that to `effort`.
     effort : "fast", "balanced" or "best"
         How many networks, how large, and for how long. "best" is meant for a GPU.
+    time : "auto", a column or None
+        The column that orders the rows in time; "auto" takes a date by which they are sorted. A backtest on
+        the latest rows then gives the score, and the model trains on all of them.
     class_weight : dict, "balanced" or None
         Each class's weight in the loss. "balanced" gives all classes the same total.
     monitor : a scikit-learn scorer's name, a function, or None
@@ -43,6 +44,12 @@ class TabularClassifier(Classifying, BaseTabular):
         of (estimator, X, y), or a metric of (y, probabilities), which gets labels if it refuses those.
     max_time : float or None
         Seconds for the whole fit. The schedule is shortened to end within them.
+    categorical_features : a list of columns, by name or position, or None
+        Columns to read as categories although they look like numbers or dates, such as postcodes.
+    on_drift : "error" or "warn"
+        What a prediction does when a column has changed as a whole since `fit`, as to another unit.
+    monotonic_cst : dict from columns to 1 or -1, or None
+        The prediction never falls (1), or never rises (-1), as such a column rises.
     random_state : int, a NumPy generator or None
     device : "auto", "cpu", "cuda" or "cuda:N"
 
@@ -58,81 +65,61 @@ class TabularClassifier(Classifying, BaseTabular):
         n_estimators: int | None = None,
         *,
         effort: str = "balanced",
+        time: Any = "auto",
         class_weight: Mapping[Any, float] | str | None = None,
         monitor: Any = None,
         max_time: float | None = None,
+        categorical_features: Any = None,
+        on_drift: str = "error",
+        monotonic_cst: Mapping[Any, int] | None = None,
         random_state: Any = None,
         device: str = "auto",
     ) -> None:
         self.n_estimators = n_estimators
         self.effort = effort
+        self.time = time
         self.class_weight = class_weight
         self.monitor = monitor
         self.max_time = max_time
+        self.categorical_features = categorical_features
+        self.on_drift = on_drift
+        self.monotonic_cst = monotonic_cst
         self.random_state = random_state
         self.device = device
 
     def _read_y(self, y: Any, rows: int, name: str) -> Array:
-        y = read_y(self, y if isinstance(y, list | tuple) else to_host(y), rows, name, numeric=False)
-        if y.ndim == 2:
-            return labels.check_indicators(y, name)
-        labels.distinct(y, name)
+        y = y if isinstance(y, list | tuple) else to_host(y)
+        y, _ = read_targets(self, y, rows, name, True, False, np.dtype(np.float64))
+        if y.ndim == 1:
+            labels.distinct(y, name)  # refuses what is no label, even in a row of weight 0
         return y
 
-    def _outcome(self, y: Array, weights: Array, rows: Array) -> Outcome:
+    def _head_for(self, y: Array) -> Head:
         if y.ndim == 2:
-            return Outcome("binary_cross_entropy", y.shape[1], classes=np.arange(y.shape[1]))
+            return Classes.for_labels(np.arange(y.shape[1]), is_multilabel=True)
         classes = labels.distinct(y)
         labels.warn_of_many_classes(len(classes), len(y))
-        if len(classes) > 2:
-            return Outcome("cross_entropy", len(classes), classes=classes)
-        return Outcome("binary_cross_entropy", 1, classes=classes)
+        return Classes.for_labels(classes, is_multilabel=False)
 
-    def _targets(self, outcome: Outcome, y: Array, name: str) -> tuple[Array, Array]:
-        if y.ndim == 2:
-            return y, y
-        targets = labels.encode(y, outcome.classes, name)
-        return outcome.class_numbers(targets), targets
+    def _table_rows(self, head: Any, X: Any, rows: Array, y: Array, weights: Array, name: str) -> TableRows:
+        return TableRows(
+            X, rows, y if y.ndim == 2 else labels.encode(y, head.classes, name), weights, weights
+        )
 
-    def _weigh_classes(self, outcome: Outcome, data: Data, training: Data) -> Data:
+    def _weigh_classes(self, head: Any, data: TableRows, training: TableRows) -> TableRows:
         if self.class_weight is None:
             return data
-        if not isinstance(self.class_weight, Mapping) and str(self.class_weight) != "balanced":
-            raise ValueError(
-                f"class_weight={self.class_weight!r} is unknown. Use a dict, 'balanced' or None."
-            )
         rows = Rows(Dataset(training.targets, training.targets), training.weights)
-        weights = labels.class_weights(self.class_weight, outcome.classes, rows)[data.y]
+        weights = labels.class_weights(self.class_weight, head.classes, rows)[head.numbers(data.targets)]
         weights = weights if data.weights is None else weights * data.weights
         reading.check_some_weight("class_weight", weights.sum())
         return data._replace(weights=weights / weights.mean())
-
-    def predict(self, X: Any) -> Array:
-        """Each row's class; for multilabel targets, a 0 or 1 for each label."""
-        model = self._fitted()
-        is_multilabel = labels.is_multilabel(model.mixture.architecture)
-
-        def decide(inputs: Array) -> Array:
-            outputs = model.mixture.outputs(inputs, self.device)
-            return labels.decide(outputs.T, 0.5, model.classes, is_multilabel)
-
-        return model.map(X, type(self).__name__, decide)
-
-    def predict_proba(self, X: Any) -> Array:
-        """The probability of each of `classes_`, (rows, classes)."""
-        model = self._fitted()
-        return model.map(X, type(self).__name__, lambda x: model.mixture.outputs(x, self.device, True))
-
-    def predict_log_proba(self, X: Any) -> Array:
-        """The logarithm of `predict_proba`, taken from the logits, so always finite."""
-        model = self._fitted()
-        return model.map(X, type(self).__name__, lambda x: model.mixture.log_probabilities(x, self.device))
 
     @property
     def baseline_(self) -> Array:
         """Each class's probability for the mean of the training rows, from which `explain` measures."""
         model = self._fitted()
-        return model.mixture.outputs(model.mean_inputs[None], self.device, True)[0]
+        return model.run(Ensemble.probabilities, model.mean_inputs[None], self.device)[0]
 
     def explain(self, X: Any, target: Any = None) -> Array:
         """Each column's share of a class's probability, (rows, columns of `fit`).
@@ -143,117 +130,134 @@ class TabularClassifier(Classifying, BaseTabular):
         target : one of `classes_`, or None for each row's most likely class
         """
         model = self._fitted()
-        classes = model.classes.tolist()
-        if target is not None and (np.ndim(target) or not (model.classes == target).any()):
-            raise ValueError(f"target={target!r} is not a class. Use None or one of {classes[:20]}.")
+        classes = model.ensemble.head.classes  # type: ignore[attr-defined]
+        if target is not None and (np.ndim(target) or not (classes == target).any()):
+            raise ValueError(f"target={target!r} is not a class. Use None or one of {classes[:20].tolist()}.")
 
         def shares(inputs: Array) -> Array:
             if target is None:
-                chosen = model.mixture.outputs(inputs, self.device, True).argmax(axis=1)
+                chosen = model.run(Ensemble.probabilities, inputs, self.device).argmax(axis=1)
             else:
-                chosen = np.full(len(inputs), (model.classes == target).argmax())
-            if model.mixture.architecture.sizes[-1] > 1:
+                chosen = np.full(len(inputs), (classes == target).argmax())
+            if model.ensemble.head.outputs > 1:
                 return model.shares(inputs, chosen, self.device)
             # Of two classes, the one output is the second's probability, and what that gains the first loses.
             return model.shares(inputs, np.zeros_like(chosen), self.device) * (2 * chosen[:, None] - 1)
 
-        return model.map(X, type(self).__name__, shares)
+        return self._on_inputs(model, X, shares)
 
 
 class TabularRegressor(Regressing, BaseTabular):
-    """Quantities from a raw table, with blanks, text and dates, by a mixture of MLPs that needs no tuning.
+    """An ensemble of MLPs for regression on a raw table with missing values, text and dates, without tuning.
 
     n_estimators : int or None
-        The networks to train. None leaves that to `effort`.
+        The most networks to train. None leaves that to `effort`.
     effort : "fast", "balanced" or "best"
         How many networks, how large, and for how long. "best" is meant for a GPU.
-    loss : "squared_error", "absolute_error", "huber", "poisson", "quantile" or a gpunn.Loss
-        A `Loss` gets the targets in their own units, and the model predicts its u.
+    time : "auto", a column or None
+        The column that orders the rows in time; "auto" takes a date by which they are sorted. A backtest on
+        the latest rows then gives the score, and the model trains on all of them.
+    loss : "squared_error", "absolute_error", "huber", "poisson", "gamma", "tweedie", "quantile" or a Loss
+        A `Loss` gets the targets in their own units, and the model predicts its `prediction`, or else its u.
     quantile : float
         The quantile that loss="quantile" estimates.
     huber_delta : float
         The error past which loss="huber" is linear, in standard deviations of the target.
+    tweedie_power : float, between 1 and 2
+        loss="tweedie" takes the variance to grow as this power of the mean.
     monitor : a scikit-learn scorer's name, a function, or None
         What picks each network's epoch and weight on held-out rows; None is the loss. A function is a scorer
         of (estimator, X, y), or a metric of (y, predictions).
     max_time : float or None
         Seconds for the whole fit. The schedule is shortened to end within them.
+    categorical_features : a list of columns, by name or position, or None
+        Columns to read as categories although they look like numbers or dates, such as postcodes.
+    on_drift : "error" or "warn"
+        What a prediction does when a column has changed as a whole since `fit`, as to another unit.
+    monotonic_cst : dict from columns to 1 or -1, or None
+        The prediction never falls (1), or never rises (-1), as such a column rises.
     random_state : int, a NumPy generator or None
     device : "auto", "cpu", "cuda" or "cuda:N"
 
-    y may be text such as "$5", and where it has several columns they may have blanks. After `fit`,
+    y may be text such as "$5", and where it has several columns some may be missing. After `fit`,
     `validation_score_` and `constant_score_` are the `validation_metric_` on held-out rows, of the model and
     of a constant, and `feature_importances_` is each column's part in the predictions.
     docs/tables.md has examples.
     """
 
     _kind = "TabularRegressor"
-    _ignores_missing = True
 
     def __init__(
         self,
         n_estimators: int | None = None,
         *,
         effort: str = "balanced",
+        time: Any = "auto",
         loss: str | Loss = "squared_error",
         quantile: float = 0.5,
         huber_delta: float = 1.0,
+        tweedie_power: float = 1.5,
         monitor: Any = None,
         max_time: float | None = None,
+        categorical_features: Any = None,
+        on_drift: str = "error",
+        monotonic_cst: Mapping[Any, int] | None = None,
         random_state: Any = None,
         device: str = "auto",
     ) -> None:
         self.n_estimators = n_estimators
         self.effort = effort
+        self.time = time
         self.loss = loss
         self.quantile = quantile
         self.huber_delta = huber_delta
+        self.tweedie_power = tweedie_power
         self.monitor = monitor
         self.max_time = max_time
+        self.categorical_features = categorical_features
+        self.on_drift = on_drift
+        self.monotonic_cst = monotonic_cst
         self.random_state = random_state
         self.device = device
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
-        tags.target_tags.positive_only = self.loss == "poisson"
+        tags.target_tags.positive_only = self.loss in ("poisson", "gamma", "tweedie")
         return tags
 
     def _read_y(self, y: Any, rows: int, name: str) -> Array:
-        """(rows, targets), with NaN for a blank among several."""
+        """(rows, targets), with NaN where one of several targets is missing."""
         if _may_hold_text(y):
             y = read_quantities(y, name)
-        one_column = getattr(y, "shape", ())[1:] == (1,) and not is_sparse(y)
-        y = read_y(self, np.asarray(to_host(y))[:, 0] if one_column else y, rows, name, numeric=True)
+        y = read_y(self, one_column_flat(y), rows, name, numeric=True)
         y = to_host(y).astype(np.float64)
-        blanks = np.isnan(y) & (y.ndim == 2)
-        reading.check_finite(name, np.where(blanks, 0, y), np.dtype(np.float64))
-        if blanks.all():
-            raise ValueError(f"{name} is blank in every row. Give the targets.")
+        missing = np.isnan(y) & (y.ndim == 2)
+        reading.check_finite(name, np.where(missing, 0, y), np.dtype(np.float64))
+        if missing.all():
+            raise ValueError(f"{name} is missing in every row. Give the targets.")
         return y.reshape(rows, -1)
 
-    def _outcome(self, y: Array, weights: Array, rows: Array) -> Outcome:
+    def _head_for(self, y: Array) -> Head:
         loss = self.loss if isinstance(self.loss, Loss) else checks.one_of("loss", self.loss, _LOSSES)
+        if isinstance(loss, RowLoss):
+            raise ValueError(f"loss={loss!r} is not for a table model. Use a gpunn.Loss, or MLPRegressor.")
         quantile = checks.number("quantile", self.quantile, 0, 1, closed="neither")
-        parameter: Any = loss_parameter(loss, quantile, self.huber_delta)
-        if len(blank := np.flatnonzero(np.isnan(y).all(axis=0))):
-            raise ValueError(f"Column {blank[0]} of y is blank in every row that counts. Leave it out.")
-        if loss in ("squared_error", "poisson"):
-            outcome.warn_of_wild_targets(y, rows)
-        return outcome.of_quantities(loss, parameter, y, weights)
+        if len(absent := np.flatnonzero(np.isnan(y).all(axis=0))):
+            raise ValueError(f"Column {absent[0]} of y is missing from every row that counts. Leave it out.")
+        parameter = loss_parameter(loss, quantile, self.huber_delta, self.tweedie_power)
+        return Quantities.named(loss, parameter, y.shape[1])
 
-    def _targets(self, outcome: Outcome, y: Array, name: str) -> tuple[Array, Array]:
-        if self.loss == "poisson":
-            check_target_range(name, np.nan_to_num(y), "poisson")
-        return y, outcome.scaled(y)
+    def _table_rows(self, head: Head, X: Any, rows: Array, y: Array, weights: Array, name: str) -> TableRows:
+        head.check_range(name, y)
+        return TableRows(X, rows, y, weights, weights)
 
-    def predict(self, X: Any) -> Array:
-        """The targets: (rows,) for one, else (rows, targets)."""
-        model = self._fitted()
-        return model.map(X, type(self).__name__, lambda inputs: self._predict(model, inputs))
-
-    def _predict(self, model: TableModel, inputs: Array) -> Array:
-        return _squeezed(model.mixture.outputs(inputs, self.device) * model.scale + model.shift)
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² for the squared error, Huber's loss or your own; else D², the share of the loss explained."""
+        guess, head = to_host(self.predict(X)), self._ensemble().head
+        assert isinstance(head, Quantities)
+        weights = reading.read_weights(sample_weight, len(guess), np.dtype(np.float64))
+        return head.suited_score(self._read_y(y, len(guess), "y"), guess, weights)
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> Array:
         """Bounds that hold the target in that share of new rows: (rows, 2), or (rows, targets, 2).
@@ -271,18 +275,20 @@ class TabularRegressor(Regressing, BaseTabular):
         quantiles = intervals.quantiles(checks.number("coverage", coverage, 0, 1, closed="neither"))
 
         def bounds(inputs: Array) -> Array:
-            outputs = model.mixture.outputs(inputs, self.device)
-            centres = (outputs * model.scale + model.shift)[:, :, None]
-            ends = centres + intervals.offsets(inputs, outputs, quantiles, self.device)
-            return _squeezed(ends.clip(0) if model.mixture.architecture.loss == "poisson" else ends)
+            outputs = model.outputs(inputs, self.device)
+            ends = outputs[:, :, None] + intervals.offsets(
+                inputs, outputs, quantiles, model.trend, self.device
+            )
+            ends = np.maximum(ends, model.balance.floor[:, None]) if model.balance else ends
+            return _squeezed(ends if model.ensemble.head.can_centre else ends.clip(0))
 
-        return model.map(X, type(self).__name__, bounds)
+        return self._on_inputs(model, X, bounds)
 
     @property
     def baseline_(self) -> Array:
         """The prediction for the mean of the training rows, from which `explain` measures."""
         model = self._fitted()
-        return self._predict(model, model.mean_inputs[None])[0]
+        return model.run(Ensemble.predictions, model.mean_inputs[None], self.device)[0]
 
     def explain(self, X: Any, target: int | None = None) -> Array:
         """Each column's share of the prediction, (rows, columns of `fit`), in the target's units.
@@ -293,23 +299,13 @@ class TabularRegressor(Regressing, BaseTabular):
         target : which column of y, from 0, where it has several
         """
         model = self._fitted()
-        last = model.mixture.architecture.sizes[-1] - 1
+        last = model.ensemble.head.outputs - 1
         number = checks.whole_number("target", 0 if target is None and not last else target, 0, last)
-        return model.map(
-            X, type(self).__name__, lambda x: model.shares(x, np.full(len(x), number), self.device)
-        )
-
-    def _loss_parameter(self) -> Any:
-        return self._fitted().mixture.architecture.loss_parameter
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R² on X and y, averaged over the targets, each on the rows that have it."""
-        y = self._read_y(y, Table(X).rows, "y")
-        return super().score(X, y[:, 0] if y.shape[1] == 1 else y, sample_weight)
+        return self._on_inputs(model, X, lambda x: model.shares(x, np.full(len(x), number), self.device))
 
 
 def _may_hold_text(y: Any) -> bool:
-    """Or blanks that are not NaN, such as None and pandas.NA."""
+    """Or missing values that are not NaN, such as None and pandas.NA."""
     if y is None or is_sparse(y) or not on_host(y):
         return False
     values = np.asarray(y)

@@ -11,19 +11,19 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.exceptions import FitFailedWarning
 
+from gpunn.data import labels
 from gpunn.data.arrays import device_of
 from gpunn.engines.device import explaining_memory_errors
 from gpunn.errors import warn
-from gpunn.estimators import labels
 from gpunn.estimators.base import BaseMLP
 from gpunn.estimators.fitting import warn_if_unconverged
 from gpunn.estimators.inputs import Problem
+from gpunn.estimators.model import Given
 from gpunn.estimators.own_rows import Arrays, count_rows, read_rows, take_rows
-from gpunn.estimators.starting import read_problem
-from gpunn.layers.architecture import Array
-from gpunn.model import Given, put_back
+from gpunn.program.parameters import Array
 from gpunn.training.fit import ModelFit
-from gpunn.training.loop import FitHooks, train
+from gpunn.training.loop import FitHooks
+from gpunn.training.members import fit_members, snapshot
 
 Model = TypeVar("Model", bound=BaseMLP)
 
@@ -38,17 +38,17 @@ def check_ours(name: str, model: object) -> None:
 
 def read_for(models: Sequence[BaseMLP], training: Arrays) -> Problem:
     """Read the data once, as the strictest of these models would."""
-    reader = min(models, key=lambda model: (model._ignores_missing, model.precision == "float64"))
-    return read_problem(reader, Given(training), reader._continues_fit())
+    reader = min(models, key=lambda model: (model.missing_targets == "ignore", model.precision == "float64"))
+    return reader._read(Given(training), reader._continues_fit())
 
 
 def train_together(fits: Sequence[ModelFit]) -> None:
     """Each model is given its fit's result, unless that diverged or Ctrl-C came before its first step."""
     try:
-        train(fits, FitHooks(independent=True))
+        fit_members(fits, FitHooks(independent=True))
     finally:
         for fit in fits:
-            if fit.engine and not fit.error:
+            if fit.is_usable:
                 fit.model._conclude([fit], warns=False)
 
 
@@ -77,7 +77,7 @@ def fit_together(
         raise ValueError(
             "models holds the same estimator twice. Give each place its own, with sklearn.base.clone."
         )
-    before, fits = [dict(vars(model)) for model in listed], []
+    before, fits = [snapshot(model) for model in listed], []
     try:
         with device_of(X), explaining_memory_errors():
             if rows is None:
@@ -87,9 +87,9 @@ def fit_together(
                 fits = _begin_on_own_rows(listed, (X, y, sample_weight), read_rows(rows, len(listed), X))
             train_together(fits)
     finally:
-        for model, attributes, fit in zip_longest(listed, before, fits):
-            if not fit or not fit.engine or fit.error:
-                put_back(model, attributes)
+        for put_back, fit in zip_longest(before, fits):
+            if not fit or not fit.is_usable:
+                put_back()
     for number, fit in enumerate(fits):
         if fit.error:
             warn(f"models[{number}] was left as it was. {fit.error}", FitFailedWarning)

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import io
 import json
 import math
 import os
-from typing import Any
+import re
+from decimal import Decimal
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from gpunn.state import check_version
+from gpunn.storage.migrations import FORMAT_VERSION, check_version
+from gpunn.storage.migrations.models import upgrade_model
 from gpunn.storage.writing import PathLike as PathLike
-from gpunn.storage.writing import check_writable as check_writable
-from gpunn.storage.writing import is_stream, write_atomically
+from gpunn.storage.writing import PathOrFile as PathOrFile
+from gpunn.storage.writing import is_stream, obstacle_to_writing, write_atomically
 
 _FORMAT = "gpunn"
 _MARK = b'"format":"gpunn"'
@@ -46,6 +51,8 @@ def _pack(value: Any, name: str, tensors: dict[str, Any]) -> Any:
         return items if isinstance(value, list) else {"$tuple": items}
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": repr(value)}
+    if isinstance(value, Decimal):
+        return {"$decimal": str(value)}
     if isinstance(value, bytes):
         return {"$bytes": value.hex()}
     if value is None or isinstance(value, str | int | float):
@@ -70,6 +77,7 @@ def _unpack(text: str, tensors: dict[str, Any]) -> Any:
         "$dict": dict,
         "$tuple": tuple,
         "$float": float,
+        "$decimal": Decimal,
         "$bytes": bytes.fromhex,
     }
 
@@ -86,17 +94,6 @@ def _checksum(text: str, tensors: dict[str, Any]) -> str:
         digest.update(f"\n{name} {tensor.dtype.name} {list(tensor.shape)}\n".encode())
         digest.update(tensor.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
-
-
-def version_needed(value: Any) -> int:
-    """1, unless a part of the encoded model, at any depth, asks for more by the key "format_version"."""
-    if isinstance(value, list | tuple):
-        return max(map(version_needed, value), default=1)
-    if not isinstance(value, dict):
-        return 1
-    # A "mapping" is the user's own, such as class_weight, and may have any keys.
-    parts = [part for key, part in value.items() if key != "mapping"]
-    return max(int(value.get("format_version", 1)), version_needed(parts))
 
 
 def _as_json(model: dict[str, Any], tensors: dict[str, Any]) -> str:
@@ -118,12 +115,12 @@ def check_storable(model: dict[str, Any]) -> None:
     _header({"model": _as_json(model, {})})
 
 
-def write(path: PathLike, model: dict[str, Any]) -> None:
+def write(path: PathOrFile, model: dict[str, Any]) -> None:
     tensors: dict[str, Any] = {}
     text = _as_json(model, tensors)
     metadata = {
         "format": _FORMAT,
-        "version": str(version_needed(model)),
+        "version": str(FORMAT_VERSION),
         "model": text,
         "sha256": _checksum(text, tensors),
     }
@@ -131,49 +128,121 @@ def write(path: PathLike, model: dict[str, Any]) -> None:
     content = memoryview(safetensors.numpy.save(tensors))
     data_start = 8 + int.from_bytes(content[:8], "little")
     header = _header({"__metadata__": metadata, **json.loads(bytes(content[8:data_start]))})
-    write_atomically(path, len(header).to_bytes(8, "little"), header, content[data_start:])
-
-
-def _diagnosis(path: PathLike) -> str:
-    """Why safetensors refused a file."""
-    size = os.path.getsize(path)
-    with open(path, "rb") as file:
-        claimed = int.from_bytes(file.read(8), "little")
-        header = file.read(min(claimed, _LONGEST_HEADER, size))
-    opening = b'{"__metadata__":{"'
-    if not (_MARK in header or opening.startswith(header[: len(opening)])) or (size > 8 and not header):
-        return "is not a gpunn model file. A pickle is opened with pickle or joblib"
-    try:
-        ends = [
-            entry["data_offsets"][1] for name, entry in json.loads(header).items() if name != "__metadata__"
-        ]
-        needed = 8 + claimed + max(ends, default=0)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        needed = 8 + claimed
-    if size < needed:
-        return (
-            f"is truncated: it has {size:,} bytes where its header claims {needed:,}. Copy or save it again"
+    parts = len(header).to_bytes(8, "little"), header, content[data_start:]
+    if not isinstance(path, str | os.PathLike):
+        _check_binary(path, "write")
+        path.write(b"".join(parts))
+        getattr(path, "flush", lambda: None)()
+    elif obstacle := obstacle_to_replacing(path):
+        raise ValueError(
+            f"{name_of(path)} was not written: {obstacle}. Name another file, or delete it first."
         )
-    return "has been altered: its header does not describe its contents. Copy or save it again"
+    else:
+        write_atomically(path, *parts)
 
 
-def read(path: PathLike) -> dict[str, Any]:
-    """safetensors checks every size in the header against the file before anything is allocated."""
-    name = repr(os.fspath(path))
-    if is_stream(path):
+def check_writable(name: str, path: Any) -> None:
+    """So that a wrong path is told before a long fit, not at its first checkpoint."""
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"{name}={path!r} is not a path. Give a file's name.")
+    if obstacle := obstacle_to_writing(path) or obstacle_to_replacing(path):
+        raise ValueError(
+            f"{name}={os.fspath(path)!r} cannot be written: {obstacle}. "
+            "Name a new file in an existing, writable folder."
+        )
+
+
+def obstacle_to_replacing(path: PathLike) -> str | None:
+    """Why a model may not take the place of what is there: a model replaces only a model."""
+    target = os.path.realpath(path)
+    if is_stream(path) or not os.path.isfile(target) or not os.path.getsize(target) or is_model(target):
+        return None
+    with open(target, "rb") as file:
+        is_foreign = _read_header(file)[8:9] == b"{"
+    if target.endswith(".safetensors") and not is_foreign:  # a model whose header has been destroyed
+        return None
+    return "it holds something other than a gpunn model"
+
+
+def is_model(path: PathLike) -> bool:
+    """Whether the file starts as a model file does. The rest of it may be damaged."""
+    with open(path, "rb") as file:
+        return _MARK in _read_header(file)
+
+
+def name_of(path: object) -> str:
+    """For a message."""
+    name = path if isinstance(path, str | os.PathLike) else getattr(path, "name", None)
+    return repr(os.fspath(name)) if isinstance(name, str | os.PathLike) else "The file"
+
+
+def _check_binary(file: Any, method: str) -> None:
+    if isinstance(file, io.TextIOBase):
+        raise ValueError(f"{name_of(file)} is open as text. Open it with the mode '{method[0]}b'.")
+    if not hasattr(file, method):
+        raise ValueError(
+            f"{file!r:.60} is neither a path nor a binary file. For a model in memory, use io.BytesIO."
+        )
+
+
+def _read_exactly(file: BinaryIO, count: int) -> bytes:
+    """Less only where the file ends. One read of a pipe or a download may give less at any time."""
+    parts = []
+    while count and (part := file.read(min(count, 1 << 24))):
+        parts.append(part)
+        count -= len(part)
+    return b"".join(parts)
+
+
+def _read_header(file: BinaryIO) -> bytes:
+    """Its length in 8 bytes, and then its text. Of a file in another format, only the first 9 bytes."""
+    start = _read_exactly(file, 9)
+    length = min(int.from_bytes(start[:8], "little"), _LONGEST_HEADER)
+    return start + _read_exactly(file, length - 1) if start[8:] == b"{" and length else start
+
+
+def _diagnosis(content: bytes) -> str:
+    """Why safetensors refused a file."""
+    needed = 8 + int.from_bytes(content[:8], "little")
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        tensors = json.loads(content[8:needed]).items()
+        needed += max(
+            (entry["data_offsets"][1] for name, entry in tensors if name != "__metadata__"), default=0
+        )
+    if len(content) < needed:
+        return f"is truncated: it has {len(content):,} bytes where its header claims {needed:,}"
+    return "has been altered: its header does not describe its contents"
+
+
+def read(path: PathOrFile) -> dict[str, Any]:
+    """A file object is read from where it stands to its end, and is left open."""
+    name = name_of(path)
+    if not isinstance(path, str | os.PathLike):
+        _check_binary(path, "read")
+        return _read(path, name)
+    if is_stream(path) and not os.path.isfile(path):
         raise ValueError(f"{name} is a pipe or a device. Copy the model into a file, and load that.")
-    with open(path, "rb"):  # for the usual errors of a missing file or a folder
-        pass
+    with open(path, "rb") as file:
+        return _read(file, name)
+
+
+def _read(file: BinaryIO, name: str) -> dict[str, Any]:
+    """safetensors checks every size in the header against the content before anything is allocated."""
+    header, opening = _read_header(file), b'{"__metadata__":{"'
+    # The rest of another kind of file is not read, since it may be a large table.
+    if _MARK not in header and not opening.startswith(header[8 : 8 + len(opening)]):
+        what = "is a pickle, and" if re.match(rb"\x80[\x02-\x05][^\0]", header) else "is"
+        raise ValueError(f"{name} {what} not a gpunn model file. Name a file that gpunn saved.")
+    content = header + file.read()
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != _FORMAT:
-                raise ValueError(f"{name} is a safetensors file, but not a gpunn model file.")
-            version = metadata.get("version", "")
-            check_version(int(version) if version.isdecimal() else version, name)
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError) as error:
-        raise ValueError(f"{name} {_diagnosis(path)}.") from error
+        tensors = safetensors.numpy.load(content)
+    except (safetensors.SafetensorError, TypeError, KeyError) as error:
+        raise ValueError(f"{name} {_diagnosis(content)}. Copy or save it again.") from error
+    metadata = json.loads(header[8:]).get("__metadata__") or {}
+    if metadata.get("format") != _FORMAT:
+        raise ValueError(f"{name} is a safetensors file, but not a gpunn model file.")
+    text = metadata.get("version", "")
+    version = check_version(int(text) if text.isdecimal() else text, name)
     if _checksum(metadata.get("model", ""), tensors) != metadata.get("sha256"):
         raise ValueError(f"{name} has been altered: its checksum does not match. Copy or save it again.")
-    return dict(_unpack(metadata["model"], tensors))
+    return upgrade_model(dict(_unpack(metadata["model"], tensors)), version)

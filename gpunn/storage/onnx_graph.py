@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from gpunn.errors import warn
 from gpunn.storage.writing import PathLike, write_atomically
 
 try:
@@ -44,7 +45,7 @@ class Graph:
     def several(
         self, operator: str, operands: Sequence[Any], names: Sequence[str], **attributes: Any
     ) -> list[str]:
-        """A node with a result for each of `names`. One that is empty is made up."""
+        """A node with a result for each of `names`. An empty name is replaced by a new one."""
         own = f"{self._prefix}{operator}_{len(self.nodes)}"
         results = [name or f"{own}.{number}" for number, name in enumerate(names)]
         inputs = [x if isinstance(x, str) else self.constant(x) for x in operands]
@@ -58,7 +59,7 @@ class Graph:
         return name
 
     def cast(self, x: str, dtype: Any = None) -> str:
-        """By default to the graph's own type."""
+        """Converts x to `dtype`, by default the graph's own."""
         return self("Cast", x, to=onnx_type(self.dtype if dtype is None else dtype))
 
     def mean(self, x: str, axis: int, keepdims: bool = False) -> str:
@@ -78,12 +79,29 @@ class Graph:
 
     def output(self, x: str, name: str, dtype: Any, *shape: int) -> None:
         """Declare an output likewise. If an input has its name, it gains an underscore."""
+        usual = name
         while name in {value.name for value in self._inputs}:
             name += "_"
+        if name != usual:
+            warn(f"The graph's output is named {name!r}, since a column has its usual name, {usual!r}.")
         self("Identity", x, name=name)
         self._outputs.append(helper.make_tensor_value_info(name, onnx_type(dtype), ["rows", *shape]))
 
+    def prune(self, outputs: Iterable[str]) -> None:
+        """Drops the nodes and constants that these outputs do not need. Nothing may be added afterwards.
+
+        A runtime warns of each unused constant whenever it loads the file.
+        """
+        needed, kept = set(outputs), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.output):
+                needed.update(node.input)
+                kept.append(node)
+        self.nodes = kept[::-1]
+        self.constants = {name: array for name, array in self.constants.items() if name in needed}
+
     def save(self, path: PathLike) -> None:
+        self.prune(output.name for output in self._outputs)
         if (size := sum(array.nbytes for array in self.constants.values())) > _MOST_BYTES:
             raise ValueError(f"The weights take {size:,} bytes, and one ONNX file holds 2 GB. Use save.")
         constants = [numpy_helper.from_array(array, name) for name, array in self.constants.items()]

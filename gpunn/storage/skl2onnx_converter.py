@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from skl2onnx.common import shape_calculator
 from skl2onnx.common.data_types import DoubleTensorType
 from sklearn.base import ClassifierMixin
 
-from gpunn.storage.onnx_export import decide, is_multilabel, stack_outputs, warn_of_rounding
+from gpunn.data.labels import Classes
+from gpunn.storage.onnx_export import coarse_columns, decide, mean_outputs
 from gpunn.storage.onnx_graph import Graph, onnx_type
 
 _CLASSIFIER_OPTIONS = {
@@ -29,36 +31,33 @@ def register(cls: type) -> None:
         update_registered_converter(cls, alias, _regressor_shape, _convert)
 
 
-def _states(operator: Any) -> Any:
-    return operator.raw_operator._predictor()[0].states
-
-
 def _classifier_shapes(operator: Any) -> None:
     shape_calculator.calculate_linear_classifier_output_shapes(operator)
-    if is_multilabel(_states(operator)[0].architecture):
+    if operator.raw_operator._ensemble().head.is_multilabel:
         operator.outputs[0].type.shape = operator.outputs[1].type.shape
 
 
 def _regressor_shape(operator: Any) -> None:
     shape_calculator.calculate_linear_regressor_output_shapes(operator)
-    operator.outputs[0].type.shape[1] = _states(operator)[0].architecture.sizes[-1]
+    operator.outputs[0].type.shape[1] = operator.raw_operator._ensemble().head.predicted
 
 
 def _convert(scope: Any, operator: Any, container: Any) -> None:
-    states, x = _states(operator), operator.inputs[0]
+    ensemble, x = operator.raw_operator._ensemble(), operator.inputs[0]
     dtype = np.float64 if isinstance(x.type, DoubleTensorType) else np.float32
-    if dtype is np.float32:
-        warn_of_rounding(states[0], "Declare the input as float64.")
+    if dtype is np.float32 and (coarse := coarse_columns(ensemble)):
+        raise ValueError(f"{coarse} Declare the input as float64.")
     g = Graph(dtype, container.target_opset_any_domain(""), f"{scope.get_unique_operator_name('gpunn')}/")
-    y = g.mean(stack_outputs(g, states, x.full_name), axis=0)
+    y = mean_outputs(g, ensemble, x.full_name, ensemble.states[0].architecture.sizes[0])
     results: tuple[str, ...] = (y,)
-    if isinstance(operator.raw_operator, ClassifierMixin):
-        classes = np.asarray(operator.raw_operator.classes_)
+    if isinstance(head := ensemble.head, Classes):
+        classes = np.asarray(head.classes)
         if classes.dtype.kind in "buf":  # skl2onnx declares every number as int64
             classes = _as_int64(classes)
-        results = decide(g, y, states[0].architecture, classes)
+        results = decide(g, y, replace(head, classes=classes))
     for result, output in zip(results, operator.outputs):
         g("Identity", result, name=output.full_name)
+    g.prune(output.full_name for output in operator.outputs)
     _copy_into(container, g)
 
 

@@ -7,20 +7,26 @@ What PyTorch has no layer for becomes a `torch.fx.GraphModule`, whose `code` can
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from gpunn.formulas.activations import ACTIVATIONS, LEAK
-from gpunn.layers.architecture import Array
-from gpunn.layers.backprop import Layer
-from gpunn.layers.dense import Activate, Dense
-from gpunn.layers.dropout import Dropout
-from gpunn.layers.layer_norm import EPSILON, LayerNorm
-from gpunn.layers.parameters import Parameter
-from gpunn.layers.residual import Residual
-from gpunn.state import State
+from gpunn.data.heads import Head, Quantities
+from gpunn.data.labels import Classes
+from gpunn.program.formulas.activations import ACTIVATIONS, LEAK
+from gpunn.program.formulas.tracing import COMPARISONS
+from gpunn.program.grid import Grid
+from gpunn.program.layers.backprop import Layer
+from gpunn.program.layers.dense import Activate, Dense
+from gpunn.program.layers.dropout import Dropout
+from gpunn.program.layers.layer_norm import EPSILON, LayerNorm
+from gpunn.program.layers.residual import Residual
+from gpunn.program.parameters import Array, Parameter
+from gpunn.program.state import State
 from gpunn.storage.translation import translate
+from gpunn.training.ensemble import Ensemble
+from gpunn.training.standardizing import too_coarse_for_float32
 
 try:
     import torch
@@ -28,7 +34,6 @@ try:
 except ImportError as error:
     raise ImportError("to_torch and from_torch need PyTorch: pip install torch.") from error
 
-from gpunn.formulas.printers.torch import apply_primitive
 
 ACTIVATION_MODULES: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -42,6 +47,34 @@ ACTIVATION_MODULES: dict[str, Callable[[], nn.Module]] = {
     "softplus": lambda: nn.Softplus(threshold=40),  # the usual 20 is not exact in float64
     "mish": nn.Mish,
 }
+
+
+def apply_primitive(name: str, *args: Any) -> Any:
+    match name:
+        case "expit":
+            return torch.sigmoid(*args)
+        case "ndtr":
+            return torch.erfc(args[0] * -(0.5**0.5)) * 0.5
+        case "where":
+            return torch.where(args[0] != 0, *args[1:])
+        case "weighted":
+            return torch.where(args[1] == 0, 0.0, args[0] * args[1])
+    result = getattr(torch, "eq" if name == "equal" else name)(*args)  # the others have NumPy's names
+    return result.type_as(args[0]) if name in COMPARISONS else result
+
+
+def apply_guarded(name: str, *args: Any) -> Any:
+    """The same value, but no gradient flows back from where the value or its slope is not finite.
+
+    Autograd goes through both branches of a `where`, and would multiply the unused one's NaN by 0.
+    """
+    result = apply_primitive(name, *args)
+    if name in ("add", "subtract", "negative", "maximum", "minimum", "where", *COMPARISONS):
+        return result  # their gradients are not multiplied by any value
+    is_regular = torch.isfinite(args[0] if name == "weighted" else result)
+    if name == "sqrt":
+        is_regular = is_regular & (result > 0)
+    return apply_primitive(name, *(torch.where(is_regular, arg, arg.detach()) for arg in args))
 
 
 class _Function:
@@ -102,37 +135,58 @@ class _Layers:
                 if name in ACTIVATION_MODULES and layer.activation is ACTIVATIONS[name]:
                     return ACTIVATION_MODULES[name]()
         architecture = self._state.architecture
-        function = _Recorded(self, architecture.parameters)
+        is_users = isinstance(layer, Activate) and layer.activation not in ACTIVATIONS.values()
+        function = _Recorded(self, architecture.parameters, apply_guarded if is_users else apply_primitive)
         result, self._units = translate(function, architecture, [layer], function.x, self._units)
         return function.giving(result, "Activation" if isinstance(layer, Activate) else type(layer).__name__)
 
     def vector(self, parameter: Parameter) -> nn.Parameter:
-        return nn.Parameter(_tensor(self._values[parameter][:, 0]))
+        return nn.Parameter(_tensor(self._values[parameter][:, 0]), bool(parameter.rate))
 
     def linear(self, theta: Parameter) -> nn.Linear:
         linear = nn.Linear(theta.inputs, theta.units, device="meta")  # so no random numbers are drawn
-        linear.weight, linear.bias = nn.Parameter(_tensor(self._values[theta][:, 1:])), self.vector(theta)
+        linear.weight, linear.bias = (
+            nn.Parameter(_tensor(self._values[theta][:, 1:]), bool(theta.rate)),
+            self.vector(theta),
+        )
         return linear
 
 
 class _Recorded(_Function):
-    """The `Target` for a layer that PyTorch lacks."""
+    """The `Library` for a layer that PyTorch lacks."""
 
-    def __init__(self, layers: _Layers, table: Sequence[Parameter]) -> None:
+    def __init__(self, layers: _Layers, table: Sequence[Parameter], apply: Callable[..., Any]) -> None:
         super().__init__()
-        self._layers, self._table = layers, table
+        self._layers, self._table, self._apply = layers, table, apply
 
     def constant(self, value: float) -> Any:
         return self.x.new_full((), value)
 
     def primitive(self, name: str, *args: Any) -> Any:
-        return apply_primitive(name, *args)
+        return self._apply(name, *args)
 
     def vector(self, parameter: int) -> Any:
         return self.tensor(self._table[parameter].name, self._layers.vector(self._table[parameter]))
 
     def product(self, parameter: int, h: Any) -> Any:
         return self.call(self._table[parameter].name, self._layers.linear(self._table[parameter]), h)
+
+    def lookup(self, parameter: int, grid: Grid, x: Any) -> Any:
+        """Until the last line, values are (…, levels, corners, dimensions), or have 1 for some of those."""
+        numbers = self._layers.vector(self._table[parameter])
+        table = nn.Parameter(numbers.detach().reshape(-1, grid.features), numbers.requires_grad)
+        table = self.tensor("table", table)
+        cells = self.tensor("cells", _tensor(grid.resolutions)[:, None, None])
+        offsets = self.tensor("offsets", _tensor(grid.corner_offsets()))
+        place = x.clamp(0.0, 1.0).unsqueeze(-2).unsqueeze(-2) * cells
+        cell = torch.minimum(place.long(), cells - 1)
+        weights = torch.where(offsets == 1, place - cell, 1 - (place - cell)).prod(-1, keepdim=True)
+        terms = (cell + offsets) * self.tensor("strides", _tensor(grid.strides[:, None]))
+        hashed = reduce(torch.bitwise_xor, [terms.select(-1, axis) for axis in range(grid.dimensions)])
+        is_hashed = self.tensor("is_hashed", _tensor(grid.is_hashed[:, None]))
+        entries = torch.where(is_hashed, hashed % grid.table_size, terms.sum(-1))
+        entries = entries + self.tensor("starts", _tensor(grid.starts[:, None]))
+        return (torch.embedding(table, entries) * weights).sum(-2).flatten(-2)
 
     def part(self, x: Any, start: int, stop: int) -> Any:
         return x.narrow(-1, start, stop - start)
@@ -156,11 +210,11 @@ def _standardize(state: State) -> nn.Module:
     return function.giving((function.x - shift).type_as(factor) * factor, "Standardize")
 
 
-def _output(state: State, as_estimator: bool) -> list[nn.Module]:
+def _output(state: State, head: Head) -> list[nn.Module]:
     """The one module, if any, that leads from the last layer to the prediction."""
-    architecture, function = state.architecture, _Function()
-    name, y = architecture.objective.output.name, function.x
-    is_single = as_estimator and architecture.sizes[-1] == 1
+    function = _Recorded(_Layers(state), (), apply_guarded)
+    name, y = head.output.name, function.x
+    is_single = isinstance(head, Classes | Quantities) and head.predicted == 1
     if name == "softmax":
         return [nn.Softmax(dim=-1)]
     if name == "logistic" and not is_single:
@@ -170,25 +224,28 @@ def _output(state: State, as_estimator: bool) -> list[nn.Module]:
     if name == "exp":
         y = torch.exp(y)
     if state.target_scaling is not None:
-        shift, factor = _tensor(state.target_scaling, state.parameters.dtype)
+        is_coarse = len(too_coarse_for_float32(state.target_scaling))
+        shift, factor = _tensor(state.target_scaling, np.float64 if is_coarse else state.parameters.dtype)
         y = y / function.tensor("factor", factor.clone()) + function.tensor("shift", shift.clone())
-    if isinstance(quantiles := architecture.loss_parameter, tuple):
-        ranks = function.tensor("ranks", _tensor(np.argsort(np.argsort(quantiles))))
+    if link := head.objective.link:
+        y, _ = translate(function, state.architecture, [link], y, head.outputs)
+    if head.quantile_ranks is not None:
+        ranks = function.tensor("ranks", _tensor(head.quantile_ranks))
         y = y.sort(dim=-1)[0].index_select(-1, ranks)
     if is_single:
         y = y.squeeze(-1)
     return [] if y is function.x else [function.giving(y, "Targets")]
 
 
-def _sequential(state: State, as_estimator: bool) -> nn.Sequential:
+def _sequential(state: State, head: Head) -> nn.Sequential:
     scaling = [] if state.input_scaling is None else [_standardize(state)]
     layers = _Layers(state).modules(state.architecture.layers)
-    return nn.Sequential(*scaling, *layers, *_output(state, as_estimator))
+    return nn.Sequential(*scaling, *layers, *_output(state, head))
 
 
-def to_torch(states: Sequence[State], as_estimator: bool) -> Any:
+def to_torch(ensemble: Ensemble) -> Any:
     """An estimator's one output is given as `predict` or `predict_proba` gives it: (rows,) or (rows, 2)."""
-    members = [_sequential(state, as_estimator) for state in states]
+    members = [_sequential(state, ensemble.head) for state in ensemble.states]
     if len(members) == 1:
         return members[0].eval()
     function = _Function()

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpunn.data.summary import Summary
 from gpunn.engines.device import Device, Gpu
-from gpunn.layers.architecture import Array
+from gpunn.program.parameters import Array
 from gpunn.training.ranks import Ranks
 
 

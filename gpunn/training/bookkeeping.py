@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpunn.layers.architecture import Array
+from gpunn.program.parameters import Array
 from gpunn.training.fit import ModelFit
 
 
@@ -33,6 +33,7 @@ class Bookkeeper:
         self.running = np.array([not fit.run.ended for fit in fits])
         self.rates = np.array([fit.state.progress.rate for fit in fits])
         self.seconds = np.array([fit.run.seconds for fit in fits])
+        self.set_up_seconds = 0.0
         self.max_time = np.array([hyper.max_time for hyper in hypers])
         self._has_time_limit = np.isfinite(self.max_time).any()
         self.epoch_seconds = (fits[0].state.progress.history.seconds or [0.0])[-1]
@@ -43,6 +44,12 @@ class Bookkeeper:
         self._results: Results | None = None
         self._waiting: deque[int] = deque()
         self._postponed: Callable[[], Results] | None = None
+
+    def count_set_up(self, seconds: float) -> None:
+        """Count the time before the first step towards `max_time`."""
+        self.seconds, self.set_up_seconds = self.seconds + seconds, seconds
+        for fit in self._fits:
+            fit.run.seconds += seconds
 
     @property
     def has_postponed(self) -> bool:

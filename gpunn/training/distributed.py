@@ -14,12 +14,12 @@ from dataclasses import replace
 from gpunn.data.summary import Summary
 from gpunn.engines.backend import choose_device
 from gpunn.engines.device import Device
-from gpunn.engines.ops import Stack
+from gpunn.program.stack import Stack
 from gpunn.training.all_reduce import all_reduce, forgetting_nccl_on_failure, machine
-from gpunn.training.checkpoint import Checkpoint
 from gpunn.training.fit import ModelFit
-from gpunn.training.loop import FitHooks, Loop
+from gpunn.training.loop import FitHooks, Loop, Saver
 from gpunn.training.ranks import Ranks
+from gpunn.training.stacking import Uploads
 from gpunn.training.trainer import Trainer
 
 
@@ -36,7 +36,7 @@ class DistributedLoop(Loop):
             state, run = fit.state, fit.run
             own = replace(state, run=None), run.dropout_seed
             first, run.dropout_seed = self._ranks.gather(None if self._ranks.rank else own)[0]
-            state.parameters[...], state.moments, state.averaging = (
+            state.parameters, state.moments, state.averaging = (
                 first.parameters,
                 first.moments,
                 first.averaging,
@@ -69,17 +69,18 @@ class DistributedLoop(Loop):
     def _any(self, flag: bool) -> bool:
         return any(self._ranks.gather(flag))
 
-    def _device(self, fit: ModelFit) -> Device:
+    def _device(self, fit: ModelFit, is_small: bool) -> Device:
         machines, rank = self._ranks.gather(machine()), self._ranks.rank
-        return choose_device(fit.placement.device, fit.rows.data.X, machines[:rank].count(machines[rank]))
+        local_rank = machines[:rank].count(machines[rank])
+        return choose_device(fit.placement.device, fit.rows.data.X, local_rank, not self._any(not is_small))
 
     def _stack_size(self, fits: Sequence[ModelFit], device: Device) -> int:
         return int(min(self._ranks.gather(super()._stack_size(fits, device))))
 
-    def _trainer(self, fits: Sequence[ModelFit], device: Device) -> Trainer:
-        return DistributedTrainer(fits, device, self._ranks)
+    def _trainer(self, fits: Sequence[ModelFit], uploads: Uploads, reserved: int) -> Trainer:
+        return DistributedTrainer(fits, uploads, reserved, self._ranks)
 
-    def _save(self, checkpoint: Checkpoint, is_last: bool) -> None:
+    def _save(self, checkpoint: Saver, is_last: bool) -> None:
         for fit in self.fits:
             fit.run.other_ranks = []
             runs = self._ranks.gather(fit.run)
@@ -94,9 +95,9 @@ class DistributedTrainer(Trainer):
     # Planning and booking both sum over the ranks, which each must do at the same point.
     _overlaps_epochs = False
 
-    def __init__(self, fits: Sequence[ModelFit], device: Device, ranks: Ranks) -> None:
-        self._ranks, self._all_reduce = ranks, all_reduce(ranks, device)
-        super().__init__(fits, device)
+    def __init__(self, fits: Sequence[ModelFit], uploads: Uploads, reserved: int, ranks: Ranks) -> None:
+        self._ranks, self._all_reduce = ranks, all_reduce(ranks, uploads.device)
+        super().__init__(fits, uploads, reserved)
         self._longest = max(ranks.gather(self._longest))  # so that all take the same number of steps
 
     def _stack_of(self, fits: Sequence[ModelFit]) -> Stack:

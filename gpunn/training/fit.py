@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,16 +11,19 @@ import numpy as np
 
 from gpunn.data.arrays import is_sparse
 from gpunn.data.reading import check_some_weight
-from gpunn.data.rows import Rows
+from gpunn.data.rows import Rows, fingerprint
+from gpunn.engines.base import training_flops
 from gpunn.engines.device import weight_type
 from gpunn.errors import DivergenceError
-from gpunn.layers.architecture import Array
-from gpunn.state import State, TrainingRun
-from gpunn.training.hyperparameters import Hyperparameters
-from gpunn.training.placement import Placement
+from gpunn.program.derivatives import check_covered
+from gpunn.program.parameters import Array
+from gpunn.program.state import State, TrainingRun
+from gpunn.training.hyperparameters import Hyperparameters, Placement
 from gpunn.training.randomness import dropout_seed
 
 _LOWEST_ADAPTIVE_RATE = 1e-6
+# However many such calls of partial_fit follow, none wins back the time that setting up a GPU takes.
+_FLOPS_OF_A_SMALL_CALL = 2e9
 
 
 def begin_run(
@@ -35,7 +38,7 @@ def begin_run(
         )
     if progress.initial_rate != optimizer.learning_rate:
         progress.rate = progress.initial_rate = optimizer.learning_rate
-    progress.epochs = 0
+    progress.epochs, state.has_new_head, state.random_layers = 0, False, 0
     state.run = TrainingRun(hyperparameters.encode(), generator, dropout_seed(generator, progress.rows_seen))
     return state.run
 
@@ -49,10 +52,11 @@ class ModelFit:
     given: Rows
     given_validation: Rows | None = None
     model: Any = None  # the estimator that will show the result
-    earlier_parameters: Array = None  # the buffer of the model that this goes on from
+    is_continued: bool = False  # it goes on from the model's weights
     is_partial: bool = False  # one epoch of partial_fit
     expected_epochs: int = 1  # of partial_fit, over all the calls: `auto` weighs them against a compile
-    monitor: Callable[[Array], float] | None = None  # the validation score, from logits (rows, outputs)
+    monitor: Callable[[Array], float] | None = None  # the validation score, from outputs (rows, K)
+    options: Collection[str] = ()  # those of the model's that an error may advise
     engine: str = ""  # that ran it
     error: DivergenceError | None = None
     lines: list[str] = field(default_factory=list)  # of a verbose fit, not yet printed
@@ -69,8 +73,19 @@ class ModelFit:
         split = self.run.validation_rows
         self.validation = self.given_validation if split is None else self.given.subset(split)
         self.check_rows("sample_weight", self.rows)
+        if self.rows.data.gradient_weight:
+            check_covered(state.architecture)
         if self.validation:
             self.check_rows("the validation rows' weight", self.validation)
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether it has begun to learn, and has not diverged."""
+        return bool(self.engine) and not self.error
+
+    def fingerprint(self) -> str:
+        architecture = self.state.architecture
+        return fingerprint(self.given, self.given_validation, repeats=architecture.repeats_of_targets)
 
     def check_rows(self, weights_name: str, rows: Rows) -> None:
         architecture = self.state.architecture
@@ -79,8 +94,26 @@ class ModelFit:
         check_some_weight(weights_name, rows.total_weight)
         if architecture.embedding and is_sparse(rows.data.X):
             raise ValueError(
-                f"embedding={architecture.embedding} gives every feature waves, even where it is 0, so X "
+                f"embedding={architecture.embedding} gives every feature periodic features, even where it "
+                "is 0, so X "
                 "cannot stay sparse. Pass X.toarray(), or use embedding=0."
+            )
+
+    def check_encoding(self) -> None:
+        """A step updates only the entries of a grid that its batch touches, which rules some options out."""
+        if not self.state.architecture.encoding:
+            return
+        hyper, averaging = self.hyperparameters, self.state.weight_averaging
+        refused = {
+            "solver='lbfgs'": hyper.lbfgs_evaluations,
+            f"max_grad_norm={hyper.max_norm:g}": hyper.max_norm != math.inf,
+            f"weight_averaging={averaging:g}": averaging,
+            "comm": self.rows.total(1) > 1,
+        }
+        if option := next((option for option, is_given in refused.items() if is_given), None):
+            raise ValueError(
+                f"{option} cannot go with encoding=HashGrid(...), whose entries are updated a few at a time. "
+                "Leave it out."
             )
 
     def stack_key(self) -> Hashable:
@@ -89,7 +122,22 @@ class ModelFit:
         forms = is_sparse(data.X), data.targets.ndim, self.validation and is_sparse(self.validation.data.X)
         if hyper.lbfgs_evaluations:
             return self
-        return self.state.architecture, self.placement, self.state.optimizer, hyper.batch_size, forms
+        batches = hyper.batch_size, hyper.shuffles_by_key, data.gradient_weight
+        state = self.state
+        return state.architecture, state.loss_factor is None, self.placement, state.optimizer, batches, forms
+
+    def flops(self) -> tuple[int, int]:
+        """About what a CPU would compute in one step, and in all the epochs."""
+        hyper, architecture, X = self.hyperparameters, self.state.architecture, self.rows.data.X
+        rows = max(1, len(self.rows))
+        batch = rows if hyper.lbfgs_evaluations else min(hyper.batch_size, rows)
+        step = training_flops(architecture.weights_a_row, batch)
+        if is_sparse(X):  # the first product skips the zeros
+            step -= int(6 * batch * architecture.sizes[1] * (X.shape[1] - X.nnz / X.shape[0]))
+        epoch = step * math.ceil(rows / batch)
+        if self.is_partial and epoch < _FLOPS_OF_A_SMALL_CALL:
+            return step, epoch
+        return step, epoch * max(hyper.epochs, self.expected_epochs)
 
     def change(self, hyperparameters: Hyperparameters) -> None:
         """Go on under other hyperparameters, between two epochs. They may end or reopen the run."""
@@ -107,7 +155,7 @@ class ModelFit:
                     "To train on from its weights, use warm_start=True and fit."
                 )
             if self.run.best_parameters is None:  # a run that had ended holds its best epoch's weights
-                self.run.best_parameters = self.state.parameters.copy()
+                self.run.best_parameters = self.state.parameters
 
     def take_weights(self, shown: State) -> None:
         """Those of the model's state after a callback, which may have assigned to them."""
@@ -116,7 +164,8 @@ class ModelFit:
             raise ValueError("A callback changed the layers, which are fixed for the whole run.")
         if shown.input_scaling is not state.input_scaling or shown.target_scaling is not state.target_scaling:
             raise ValueError("A callback assigned to scaling_, which is fixed for the whole run.")
-        state.parameters[...], state.weight_averaging = shown.parameters, shown.weight_averaging
+        state.parameters = shown.parameters.astype(state.parameters.dtype, copy=False)
+        state.weight_averaging = shown.weight_averaging
 
     def diverge(self) -> None:
         self.run.ended, self.error = "diverged", self.divergence()
@@ -124,14 +173,16 @@ class ModelFit:
     def divergence(self) -> DivergenceError:
         hyper, state = self.hyperparameters, self.state
         cures = []
-        if not hyper.lbfgs_evaluations:
+        if self.options and not hyper.lbfgs_evaluations:
             cures.append(f"lower the learning rate (now {hyper.optimizer.learning_rate:g})")
-        if state.input_scaling is None:
-            how = " (standardize=True does so)" if self.model is not None else ""
+        if state.input_scaling is None and self.options:
+            how = " (standardize=True does so)" if "standardize" in self.options else ""
             cures.append(f"bring inputs and targets to a scale near 1{how}")
-        if self.model is not None and not hyper.lbfgs_evaluations:
+        if "max_grad_norm" in self.options and not (hyper.lbfgs_evaluations or state.architecture.encoding):
             cures.append("set max_grad_norm" if hyper.max_norm == math.inf else "lower max_grad_norm")
-        advice = ", or ".join(cures) or "use solver='adam'"
+        if hyper.lbfgs_evaluations and not cures:
+            cures.append("use solver='adam'")
+        advice = ", or ".join(cures) or "check the targets for extreme values, and any loss of your own"
         return DivergenceError(
             f"The loss diverged in epoch {max(1, state.progress.epochs)}. {advice[0].upper()}{advice[1:]}."
         )
@@ -181,12 +232,14 @@ class ModelFit:
 
     def _count_stale(self, loss: float, validation: tuple[float, float] | None) -> None:
         progress, hyper = self.state.progress, self.hyperparameters
+        has_no_units = hyper.monitor == "score" and not self.state.architecture.objective.is_scored_by_loss
+        tol = hyper.tol / (1 if has_no_units else self.state.loss_factor or 1)
         if hyper.monitor == "training" or not validation:
-            stale = loss > progress.best_loss - hyper.tol
+            stale = loss > progress.best_loss - tol
             progress.best_loss = min(progress.best_loss, loss)
         else:
             merit = validation[1] if hyper.monitor == "score" else -validation[0]
-            stale = not merit >= progress.best_validation + hyper.tol
+            stale = not merit >= progress.best_validation + tol
             progress.best_validation = max(progress.best_validation, merit)
         progress.stale_epochs = progress.stale_epochs + 1 if stale else 0
 
@@ -214,7 +267,7 @@ class ModelFit:
 
     def keep_best(self) -> None:
         if self.run.best_parameters is not None:
-            self.state.parameters[...], self.run.best_parameters = self.run.best_parameters, None
+            self.state.parameters, self.run.best_parameters = self.run.best_parameters, None
 
     def finish(self) -> None:
         """Drop what only a run in progress needs, and keep its best epoch."""
@@ -223,10 +276,3 @@ class ModelFit:
         run.rows = run.validation_rows = run.shuffle = None
         run.other_ranks = []
         state.run = run if run.fingerprint and run.ended else None  # an epoch cut short cannot be resumed
-
-    def keep_buffer(self) -> None:
-        """Move the result into the buffer that the fit began from, so that views of that stay live."""
-        earlier = self.earlier_parameters
-        if earlier is not None and earlier.dtype == self.state.parameters.dtype:
-            earlier[...] = self.state.parameters
-            self.state.parameters = earlier

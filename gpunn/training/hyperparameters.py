@@ -1,4 +1,4 @@
-"""How a model is trained. A checkpoint stores these fields by name, under "recipe"."""
+"""How and where a model is trained. A checkpoint stores the hyperparameters by name, under "recipe"."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpunn import checks
-from gpunn.optimizers import OPTIMIZERS, Optimizer
+from gpunn.engines.backend import check_device, get_backend
+from gpunn.engines.choice import ENGINES
+from gpunn.engines.device import PRECISIONS
+from gpunn.program.optimizers import OPTIMIZERS, Optimizer
 
 SCHEDULES = ("constant", "invscaling", "adaptive", "cosine")
-_NOT_IN_VERSION_1 = ("warmup_steps", "anneals_in_time")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Hyperparameters:
     lbfgs_evaluations: int = 0  # if any, L-BFGS takes the optimizer's place, and an epoch is its iteration
     warmup_steps: int = 0  # over which the rate rises linearly
     anneals_in_time: bool = False  # a cosine schedule also ends by `max_time`
+    shuffles_by_key: bool = False  # which a GPU can do itself; the order is then not scikit-learn's
 
     @property
     def runs_to_end(self) -> bool:
@@ -40,8 +43,7 @@ class Hyperparameters:
         return self.schedule == "cosine" and self.monitor == "training"
 
     def encode(self) -> dict[str, Any]:
-        stored = {name: value for name, value in vars(self).items() if value or name not in _NOT_IN_VERSION_1}
-        return stored | {"optimizer": {"name": self.optimizer._name, **vars(self.optimizer)}}
+        return vars(self) | {"optimizer": {"name": self.optimizer._name, **vars(self.optimizer)}}
 
     @classmethod
     def decode(cls, encoded: dict[str, Any]) -> Hyperparameters:
@@ -51,3 +53,29 @@ class Hyperparameters:
         checks.whole_number("batch_size", decoded.batch_size)
         checks.one_of("schedule", decoded.schedule, SCHEDULES)
         return decoded
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str
+    precision: str
+    engine: str
+
+    def __post_init__(self) -> None:
+        check_device(self.device)
+        checks.one_of("precision", self.precision, PRECISIONS)
+        checks.one_of("engine", self.engine, ("auto", *ENGINES))
+
+    @classmethod
+    def of(cls, model: Any) -> Placement:
+        return cls(model.device, model.precision, model.engine)
+
+
+def settle_here(model: Any) -> None:
+    """Let a model that was fitted elsewhere run in this process, which may lack a GPU."""
+    engine = getattr(model, "engine", None)
+    if get_backend().name == "numpy":
+        if str(model.device).startswith("cuda"):
+            model.device = "auto"
+        if engine in ENGINES and "cpu" not in ENGINES[engine].classes:
+            model.engine = "auto"

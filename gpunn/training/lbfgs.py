@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gpunn.engines.device import Device
-from gpunn.layers.architecture import Array
+from gpunn.program.monotonic import projected
+from gpunn.program.parameters import Array
 from gpunn.training.fit import ModelFit
 from gpunn.training.passes import FullGradient
-from gpunn.training.stacking import stack_of, target_scaling
+from gpunn.training.stacking import ready_to_train, stack_of
+
+_SCIPYS_FTOL = 1e7 * float(np.finfo(float).eps)
 
 
 def minimise(fit: ModelFit, device: Device, between: Callable[[], object]) -> None:
@@ -25,20 +27,21 @@ def minimise(fit: ModelFit, device: Device, between: Callable[[], object]) -> No
     precision = (
         "float64" if fit.rows.total(fit.rows.data.X.dtype == np.float64) else state.parameters.dtype.name
     )
-    stack = stack_of([replace(state, target_scaling=target_scaling(fit))], device, precision)
+    stack = ready_to_train(stack_of([state], device, precision), [fit])
     full = FullGradient(stack, device, fit.rows)
     penalties = hyper.penalty * state.architecture.layout.is_weight()
+    factor = state.loss_factor or 1.0
     state.optimizer = state.moments = state.averaging = None
 
     def objective(parameters: Array) -> tuple[float, Array]:
         loss, gradient = full(parameters)
         pull = penalties * parameters
-        return (hyper.loss_scale * loss + pull @ parameters / 2) / full.weight, (
-            gradient + pull
-        ) / full.weight
+        value = hyper.loss_scale * factor * loss + pull @ parameters / 2
+        return value / full.weight, (gradient + pull) / full.weight
 
     def keep(result: Any) -> None:
-        state.parameters[...], state.progress.best_loss = result.x, float(result.fun)
+        state.parameters = result.x.astype(state.parameters.dtype)
+        state.progress.best_loss = float(result.fun) / factor
         fit.engine = "eager"
 
     def after_iteration(intermediate_result: Any) -> None:
@@ -52,11 +55,21 @@ def minimise(fit: ModelFit, device: Device, between: Callable[[], object]) -> No
             raise StopIteration
 
     limits = {"maxfun": hyper.lbfgs_evaluations, "maxiter": hyper.epochs, "gtol": hyper.tol}
+    limits["ftol"] = min(hyper.tol, _SCIPYS_FTOL)  # or that would end a fit that asked for more
     try:
         with np.errstate(all="ignore"):
             start = state.parameters.astype(np.float64)
+            signs, bounds = state.architecture.signs, None
+            if signs is not None:
+                bounds = optimize.Bounds(*(projected(end, signs) for end in (-np.inf, np.inf)))
             result = optimize.minimize(
-                objective, start, method="L-BFGS-B", jac=True, callback=after_iteration, options=limits
+                objective,
+                start,
+                method="L-BFGS-B",
+                jac=True,
+                bounds=bounds,
+                callback=after_iteration,
+                options=limits,
             )
             keep(result)
     finally:

@@ -8,15 +8,18 @@ from dataclasses import replace
 import numpy as np
 
 from gpunn.data.arrays import is_sparse, to_host
+from gpunn.data.heads import Head
 from gpunn.data.rows import Rows
 from gpunn.engines.choice import engine_class, refusal
 from gpunn.engines.device import Device
-from gpunn.engines.numba.rules import VALIDATION_ROWS
-from gpunn.engines.ops import Epoch, Plan, Stack, Total
-from gpunn.engines.recorder import Step
-from gpunn.layers import steps
-from gpunn.layers.architecture import Architecture, Array
-from gpunn.training.stacking import Batches, Store
+from gpunn.engines.numba.rules import PASS_ROWS
+from gpunn.engines.task import Epoch
+from gpunn.program import steps
+from gpunn.program.ops import Plan, Total
+from gpunn.program.parameters import Array
+from gpunn.program.stack import Stack
+from gpunn.program.steps import Step
+from gpunn.training.stacking import Batches, Store, Uploads
 
 
 def rows_at_once(stack: Stack, device: Device, sparse: bool) -> int:
@@ -28,7 +31,7 @@ def rows_at_once(stack: Stack, device: Device, sparse: bool) -> int:
     return max(1, min(1 << 16, min(1 << 24, device.free_bytes() // 128) // per_row))
 
 
-class _Pass:
+class _WholePass:
     _step: Step
 
     def __init__(
@@ -37,7 +40,7 @@ class _Pass:
         """`engine` is the one that trains. Of the faster ones, only `compiled` runs other steps too."""
         self._total = shares[0].total
         self._weight = np.array([rows.total_weight for rows in shares])
-        batches = Batches(shares, store, VALIDATION_ROWS) if engine == "compiled" else None
+        batches = Batches(shares, store, PASS_ROWS) if engine == "compiled" else None
         if batches is None or refusal(engine, device, batches.task(stack)):
             engine = "eager"
             batches = Batches(shares, store, rows_at_once(stack, device, is_sparse(shares[0].data.X)))
@@ -47,16 +50,18 @@ class _Pass:
             order, np.ones((batches.steps, stack.models, len(Plan))), batches.weights_of(order)
         )
 
-    def _run(self) -> Array:
+    def launch(self) -> None:
         self._engine.start_epoch(self._epoch)
         self._engine.run(0, self._epoch.order.steps)
+
+    def _totals(self) -> Array:
         return self._total(self._engine.totals())
 
     def close(self) -> None:
         self._engine.close()
 
 
-class Validation(_Pass):
+class Validation(_WholePass):
     """The loss and the score (accuracy, or R² averaged over the outputs), summed where the model is."""
 
     _step = staticmethod(steps.validation_step)
@@ -67,43 +72,29 @@ class Validation(_Pass):
         self._classifies = stack.architecture.objective.classifies
         self._perfect, scale = np.ones(stack.models), np.ones((stack.models, stack.architecture.sizes[-1]))
         if not self._classifies:
-            known = {rows: _r2_terms(rows, stack.architecture) for rows in dict.fromkeys(shares)}
+            known = {rows: Head.of(stack.architecture).score_terms(rows) for rows in dict.fromkeys(shares)}
             self._perfect, scale = map(np.array, zip(*(known[rows] for rows in shares)))
             if stack.target_scaling is not None:
-                scale /= stack.target_scaling[:, 1] ** 2
+                scale /= (
+                    stack.target_scaling[:, 1, : scale.shape[1]] ** Head.of(stack.architecture).score_degree
+                )
         super().__init__(replace(stack, score_scale=scale), device, shares, store, engine)
 
-    def __call__(self) -> tuple[Array, Array]:
-        means = self._run() / self._weight[:, None]
+    def results(self) -> tuple[Array, Array]:
+        """Of the latest `launch`."""
+        means = self._totals() / self._weight[:, None]
         score = means[:, Total.SCORE]
         return means[:, Total.LOSS], score if self._classifies else self._perfect - score
 
 
-def _r2_terms(rows: Rows, architecture: Architecture) -> tuple[float, Array]:
-    """The R² of a perfect model, and what each output's mean squared error takes away from it."""
-    moments = rows.moments(rows.data.targets)
-    scored = moments.weight > 0  # an output may be missing from every row
-    if isinstance(architecture.loss_parameter, tuple):
-        scored = np.arange(len(scored)) == middle_quantile(architecture.loss_parameter)
-    variance = scored * moments.variance * (moments.weight / rows.total_weight)
-    # An output that is constant scores 0, as in scikit-learn.
-    scale = np.divide(1, scored.sum() * variance, out=np.zeros_like(variance), where=variance > 0)
-    return np.count_nonzero(variance) / scored.sum(), scale
-
-
-def middle_quantile(quantiles: tuple[float, ...]) -> int:
-    """The output that stands for a list of quantiles in the score: that nearest to the median."""
-    return int(np.argmin(np.abs(np.subtract(quantiles, 0.5))))
-
-
-class FullGradient(_Pass):
+class FullGradient(_WholePass):
     """One model's summed loss and gradient at any parameters, a chunk of rows at a time."""
 
     _step = staticmethod(steps.gradient_step)
 
     def __init__(self, stack: Stack, device: Device, rows: Rows) -> None:
         self._stack, self._device = stack, device
-        store = Store([rows], device, 4 * stack.parameters.nbytes)
+        store = Store([rows], Uploads(device), 4 * stack.parameters.nbytes)
         super().__init__(stack, device, [rows], store)
         self._sum = self._engine.ops.gradient_sum
         self.weight = float(self._weight[0])
@@ -112,5 +103,6 @@ class FullGradient(_Pass):
         stack, plain = self._stack, self._stack.architecture.layout
         stack.parameters[0] = self._device.reach(plain.convert(parameters.astype(stack.dtype), stack.layout))
         self._sum.fill(0)
-        loss = self._run()[0, Total.LOSS]
+        self.launch()
+        loss = self._totals()[0, Total.LOSS]
         return float(loss), self._total(stack.layout.convert(to_host(self._sum[0]), plain))

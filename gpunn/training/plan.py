@@ -6,16 +6,19 @@ Everything here is an array over the models, so a stack of a thousand takes no m
 
 from __future__ import annotations
 
+import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from gpunn.engines.ops import Epoch, Order, Plan, Setting, Stack, Walk
-from gpunn.layers import dropout
-from gpunn.layers.architecture import Array
-from gpunn.optimizers import OPTIMIZERS
+from gpunn.engines.task import Epoch, Order, Walk
+from gpunn.program.layers import dropout
+from gpunn.program.ops import Plan, Setting
+from gpunn.program.optimizers import OPTIMIZERS
+from gpunn.program.parameters import Array
+from gpunn.program.stack import Stack
 from gpunn.training.bookkeeping import Bookkeeper
 from gpunn.training.fit import ModelFit
 from gpunn.training.randomness import Draw, Shuffler
@@ -52,7 +55,8 @@ class PlannedEpoch:
 
 
 class Planner:
-    def __init__(self, fits: Sequence[ModelFit], stack: Stack, batches: Batches) -> None:
+    def __init__(self, fits: Sequence[ModelFit], stack: Stack, batches: Batches, weighs: bool) -> None:
+        """With `weighs` false, the engine works out the batches' weights."""
         self._stack, self._batches, self._total = stack, batches, fits[0].rows.total
         self._runs, hypers = [fit.run for fit in fits], [fit.hyperparameters for fit in fits]
         self._last_epochs = np.array([hyper.epochs for hyper in hypers])
@@ -63,8 +67,11 @@ class Planner:
             [hyper.max_time if hyper.anneals_in_time else np.inf for hyper in hypers]
         )
         self._dropout_seeds = np.array([fit.run.dropout_seed for fit in fits])
-        self._is_weighted = bool(self._total(batches.weighted))
-        self._share_shufflers(fits)
+        self._is_weighted = weighs and bool(self._total(batches.weighted))
+        self.shufflers: list[Shuffler] = []
+        if not hypers[0].shuffles_by_key:
+            self._share_shufflers(fits)
+        self.seconds = 0.0  # that the latest plan took
         self._at_start = Counts(*np.array([(fit.state.progress.epochs, fit.state.steps) for fit in fits]).T)
         self._latest: PlannedEpoch | None = None
         self._ahead: PlannedEpoch | None = None
@@ -72,7 +79,6 @@ class Planner:
 
     def _share_shufflers(self, fits: Sequence[ModelFit]) -> None:
         lines: dict[Hashable, int] = {}
-        self.shufflers: list[Shuffler] = []
         for walk, fit in zip(self._batches.walks, fits):
             arguments = fit.run, len(fit.rows), fit.hyperparameters.shuffle
             walk[Walk.SHUFFLE] = line = lines.setdefault(Shuffler.key(*arguments), len(lines))
@@ -94,7 +100,7 @@ class Planner:
             _leave_out(planned, np.flatnonzero(stopped))
         if np.isfinite(self._time_to_anneal).any() or (planned.rates != rates)[running].any():
             planned.rates = rates.copy()
-            self._fill_rates(planned, clock=(books.seconds, books.epoch_seconds))
+            self._fill_rates(planned, clock=books)
 
     def plan_ahead(self) -> Epoch | None:
         """It touches no fit and nothing that the engine reads, so another thread may run it."""
@@ -107,7 +113,7 @@ class Planner:
 
     def record_draws(self, among: Array = True) -> None:
         """Leave the latest epoch's order and generator with the fits that ran it, or those `among` them."""
-        if latest := self._latest:
+        if self.shufflers and (latest := self._latest):
             for model in (latest.running & among).nonzero()[0].tolist():
                 run, line = self._runs[model], self._batches.walks[model, Walk.SHUFFLE]
                 draw = latest.draws[line] if latest.draws else self.shufflers[line].latest()
@@ -121,12 +127,9 @@ class Planner:
         return Counts(epochs + running, steps + running * self._latest.sizes.steps_taken[-1])
 
     def _plan(self, running: Array, rates: Array, before: Counts) -> PlannedEpoch:
-        shuffles = np.zeros((len(self.shufflers), self._batches.length), np.int32)
-        for line in set(self._batches.walks[:, Walk.SHUFFLE][running].tolist()):
-            order = self.shufflers[line].advance()
-            shuffles[line, : len(order)] = order
-        order = self._batches.order_of(shuffles, running)
-        weights = self._batches.weights_of(order)
+        started = time.perf_counter()
+        order = self._next_order(running, before.epochs)
+        weights = self._batches.weights_of(order) if self._is_weighted else None
         sizes = self._batch_sizes(order, weights)
         epoch = Epoch(order, np.zeros((*sizes.rows.shape, len(Plan))), weights)
         np.multiply(sizes.inverse_weight, running, out=epoch.plan[..., Plan.INVERSE_BATCH_WEIGHT])
@@ -134,7 +137,19 @@ class Planner:
         rows = sizes.rows.sum(axis=0) * running, sizes.rows.sum(axis=1, where=running)
         planned = PlannedEpoch(epoch, sizes, before, running.copy(), rates.copy(), *rows)
         self._fill_rates(planned, clock=None)
+        self.seconds = time.perf_counter() - started
         return planned
+
+    def _next_order(self, running: Array, epochs: Array) -> Order:
+        shuffles = np.zeros((len(self.shufflers), self._batches.length), np.int32)
+        order = self._batches.order_of(shuffles, running)
+        if not self.shufflers:
+            order.walks[:, Walk.KEY] = dropout.step_keys(~self._dropout_seeds, epochs)
+            return order
+        for line in set(order.walks[:, Walk.SHUFFLE][running].tolist()):
+            drawn = self.shufflers[line].advance()
+            shuffles[line, : len(drawn)] = drawn
+        return order
 
     def _batch_sizes(self, order: Order, weights: Array) -> BatchSizes:
         if self._unweighted_sizes:
@@ -152,20 +167,17 @@ class Planner:
         self._unweighted_sizes = None if self._is_weighted else sizes
         return sizes
 
-    def _fill_rates(self, planned: PlannedEpoch, clock: tuple[Array, float] | None) -> None:
-        """The columns that follow from the learning rates, and from how many steps each model has taken.
-
-        `clock` is each model's seconds so far, and those of the last epoch.
-        """
+    def _fill_rates(self, planned: PlannedEpoch, clock: Bookkeeper | None) -> None:
+        """The columns that follow from the learning rates, and from how many steps each model has taken."""
         plan, rate, before = planned.epoch.plan, planned.rates, planned.before
         count = np.maximum(planned.sizes.steps_taken + before.steps, 1)
         if self._has_cosine:
             share = np.arange(len(plan))[:, None] / planned.sizes.batches
             position = (before.epochs + share) / self._last_epochs
             if clock:
-                position = np.maximum(
-                    position, np.minimum(1, (clock[0] + share * clock[1]) / self._time_to_anneal)
-                )
+                trained = clock.seconds - clock.set_up_seconds + share * clock.epoch_seconds
+                allowed = np.maximum(self._time_to_anneal - clock.set_up_seconds, 1e-9)
+                position = np.maximum(position, np.minimum(1, trained / allowed))
             rate = np.where(self._is_cosine, rate * ((1 + np.cos(np.pi * position)) / 2), rate)
         if self._has_warmup:
             rate = rate * np.minimum(1, count / self._warmup_steps)

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from gpunn import checks
-from gpunn.layers.architecture import Architecture, Array
-from gpunn.layers.parameters import Start
-from gpunn.state import TrainingRun
+from gpunn.data.heads import Head
+from gpunn.program.architecture import Architecture
+from gpunn.program.monotonic import projected
+from gpunn.program.parameters import Array, Start
+from gpunn.program.state import TrainingRun
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
@@ -71,7 +73,12 @@ def initial_parameters(
     dtype: Any,
     embedding_scale: float = 0.3,
 ) -> Array:
-    return architecture.layout.initial(Start(generator, activation, embedding_scale), dtype)
+    parameters = architecture.layout.initial(Start(generator, activation, embedding_scale), dtype)
+    if (head := Head.of(architecture)).has_spread:  # a σ that is too small by chance gives a huge gradient
+        architecture.layout.theta(parameters)[-1][head.targets :] = 0
+    if (signs := architecture.signs) is None:
+        return parameters
+    return projected(np.where(signs, signs * np.abs(parameters), parameters), signs)
 
 
 class Shuffler:

@@ -8,11 +8,10 @@ import math
 import numpy as np
 
 from gpunn.data.rows import Rows, fingerprint
-from gpunn.layers.architecture import Array
-from gpunn.state import State, TrainingRun
+from gpunn.program.parameters import Array
+from gpunn.program.state import State, TrainingRun
 from gpunn.training.fit import ModelFit
-from gpunn.training.hyperparameters import Hyperparameters
-from gpunn.training.placement import Placement
+from gpunn.training.hyperparameters import Hyperparameters, Placement
 from gpunn.training.randomness import restored
 from gpunn.training.ranks import Ranks
 
@@ -28,16 +27,16 @@ def resumed_fit(
         raise ValueError(
             f"The checkpoint was made by {len(runs)} processes, not {ranks.size}. Resume with as many."
         )
-    earlier, state = state.parameters, state.copy()
+    state = state.copy()
     state.run = copy.copy(runs[ranks.rank])
-    if state.run.fingerprint != fingerprint(rows, validation):
+    if state.run.fingerprint != fingerprint(rows, validation, repeats=state.architecture.repeats_of_targets):
         raise ValueError(
             "The data differs from what the checkpoint was trained on. Pass the same X, y, weights and "
             "validation data, in the same order; to train on other data, use fit."
         )
     if fault := _fault(state, state.run, len(rows)):
         raise ValueError(f"The checkpoint has been altered: {fault}. Use another copy of it, or fit anew.")
-    return ModelFit(state, placement, rows, validation, earlier_parameters=earlier)
+    return ModelFit(state, placement, rows, validation, is_continued=True)
 
 
 def _fault(state: State, run: TrainingRun, rows: int) -> str | None:

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from gpunn.data.arrays import to_host
+from gpunn.data.heads import Head
 from gpunn.engines.choice import build_engine
-from gpunn.engines.device import Device
-from gpunn.engines.ops import Setting, Stack, Total
-from gpunn.inference.predictor import Predictor
-from gpunn.layers.architecture import Array
+from gpunn.program.ops import Setting, Total
+from gpunn.program.parameters import Array
+from gpunn.program.stack import Stack
 from gpunn.training.bookkeeping import Bookkeeper, Results
+from gpunn.training.ensemble import Ensemble
 from gpunn.training.fit import ModelFit
 from gpunn.training.passes import Validation
 from gpunn.training.plan import PlannedEpoch, Planner
 from gpunn.training.stacking import (
     Batches,
     Store,
+    Uploads,
     copy_into_state,
-    model_bytes,
     shown_parameters,
     training_stack,
     without_training,
@@ -36,12 +37,13 @@ class Trainer:
 
     _overlaps_epochs = True  # the host plans the next epoch, and books the last, while one runs
 
-    def __init__(self, fits: Sequence[ModelFit], device: Device) -> None:
-        self._all, self._device = fits, device
-        reserved = sum(map(model_bytes, fits))
-        self._store = Store([fit.rows for fit in fits], device, reserved)
+    def __init__(self, fits: Sequence[ModelFit], uploads: Uploads, reserved: int) -> None:
+        """`reserved` is the device memory that the data must leave for the models."""
+        self._all, self._device = fits, uploads.device
+        self._store = Store([fit.rows for fit in fits], uploads, reserved)
         held_out = [fit.validation for fit in fits if fit.validation]
-        self._validation_store = Store(held_out, device, reserved, self._store) if held_out else None
+        self._validation_store = Store(held_out, uploads, reserved, self._store) if held_out else None
+        self._epoch_seconds = math.inf
         self._longest = max(len(fit.rows) for fit in fits)
         self.engine_name = fits[0].placement.engine
         self.fits: Sequence[ModelFit] = ()
@@ -53,11 +55,15 @@ class Trainer:
             [fit.rows for fit in fits], self._store, fits[0].hyperparameters.batch_size, self._longest
         )
         self._stack = stack = self._stack_of(fits)
-        self._planner, self._books = Planner(fits, stack, self._batches), Bookkeeper(fits)
+        row_weights = None if stack.all_reduce else self._batches.weights_for_gpu(stack.dtype)
+        self._planner = Planner(fits, stack, self._batches, weighs=row_weights is None)
+        self._books = Bookkeeper(fits)
         self._loss_scales = np.array([fit.hyperparameters.loss_scale for fit in fits])
+        self._loss_factors = np.array([fit.state.loss_factor or 1.0 for fit in fits])
         self._monitored = [model for model, fit in enumerate(fits) if fit.monitor]
         epochs = max(max(fit.hyperparameters.epochs, fit.expected_epochs) for fit in self._all)
         task = self._batches.task(stack, len(self._planner.shufflers), epochs)
+        task.row_weights, task.max_time = row_weights, float(self._books.max_time.max())
         self._validation = None
         self._best: Array = None
         self._has_new_best = np.zeros(len(fits), bool)
@@ -66,6 +72,10 @@ class Trainer:
         if self._validation_store:
             shares, store = [fit.validation for fit in fits if fit.validation], self._validation_store
             self._validation = Validation(without_training(stack), device, shares, store, self.engine_name)
+
+    def count_set_up(self, started: float) -> None:
+        if self._device.kind == "cuda":
+            self._books.count_set_up(self._seconds_since(started))
 
     def _stack_of(self, fits: Sequence[ModelFit]) -> Stack:
         return training_stack(fits, self._device)
@@ -87,26 +97,36 @@ class Trainer:
             self.pull()
             self.load(sorted(self.fits, key=lambda fit: bool(fit.run.ended))[:size])
 
-    def run_epoch(self, on_rows: Callable[[int], None]) -> None:
+    def run_epoch(self, on_rows: Callable[[int], None]) -> Iterator[None]:
+        """Yields before each wait for the device, so that the host can serve another stack meanwhile."""
         engine, books, started = self._engine, self._books, time.perf_counter()
         planned = self._planner.next_epoch(books)
         deadline = math.inf if books.has_postponed else started + self._time_left()
         rows, done = planned.rows_by_step, 0
+        # So many steps keep the device busy while the host plans the next epoch.
+        queued_first = len(rows) * self._planner.seconds / (self._epoch_seconds or math.inf)
         engine.start_epoch(planned.epoch)
         if self._overlaps_epochs:
             engine.meanwhile(self._planner.plan_ahead)
         try:
             while done < len(rows) and (time.perf_counter() < deadline or not rows[:done].any()):
-                if done:
+                if done > queued_first:
+                    engine.do_host_work()
+                    yield
                     engine.wait()  # or the device's queue would grow past what Ctrl-C can stop
                 count = min(engine.steps_per_call, len(rows) - done)
                 engine.run(done, count)
                 done += count
                 books.catch_up()
                 on_rows(int(rows[done - count : done].sum()))
+            if self._validation:
+                self._validation.launch()
+            engine.do_host_work()
+            yield
             counted = _so_far(planned, done)
             can_postpone = self._overlaps_epochs and not self._validation and books.can_postpone()
             totals = engine.totals()  # a GPU is idle from here to the next epoch's first launch
+            self._epoch_seconds = time.perf_counter() - started
             if can_postpone and np.isfinite(totals).all():
                 return books.postpone(partial(self._with_loss, counted, totals, self._seconds_since(started)))
             results = self._validated(self._with_loss(counted, totals))
@@ -118,7 +138,7 @@ class Trainer:
         self._planner.record_draws(among=~books.running)
 
     def _with_loss(self, results: Results, totals: Array, seconds: float = 0.0) -> Results:
-        penalties = self._stack.settings[:, Setting.PENALTY]
+        penalties = self._stack.settings[:, Setting.PENALTY] / self._loss_factors
         summed = self._loss_scales * self.fits[0].rows.total(totals[:, Total.LOSS])
         with np.errstate(all="ignore"):  # a model with no rows gets NaN
             loss = (summed + np.where(penalties, penalties / 2 * totals[:, Total.SQUARES], 0)) / results.rows
@@ -127,25 +147,27 @@ class Trainer:
     def _validated(self, results: Results) -> Results:
         if not self._validation:
             return results
-        held_out_loss, score = self._validation()
+        held_out_loss, score = self._validation.results()
         for model in self._monitored:
             if (monitor := self.fits[model].monitor) and np.isfinite(results.loss[model]):
-                score[model] = monitor(self._validation_logits(model))
+                score[model] = monitor(self._validation_outputs(model))
         return results._replace(validation=(self._loss_scales * held_out_loss, score))
 
     def _keep_best(self, is_best: Array) -> None:
         if is_best.any():
             parameters = shown_parameters(self._stack)
             self._best = self._device.xp.zeros_like(parameters) if self._best is None else self._best
-            chosen = slice(None) if is_best.all() else np.flatnonzero(is_best)
-            self._best[chosen], self._has_new_best[chosen] = parameters[chosen], True
+            self._device.xp.copyto(self._best, parameters, where=self._device.reach(is_best[:, None]))
+            self._has_new_best |= is_best
 
-    def _validation_logits(self, model: int) -> Array:
+    def _validation_outputs(self, model: int) -> Array:
         fit, stack = self.fits[model], self._stack
         parameters = stack.layout.convert(to_host(shown_parameters(stack)[model]), stack.architecture.layout)
-        predictor = Predictor([replace(fit.state, parameters=parameters)])
+        ensemble = Ensemble(Head.of(fit.state.architecture), [replace(fit.state, parameters=parameters)])
         assert fit.validation is not None
-        return to_host(predictor.map(fit.placement.device, fit.validation.X, lambda u: u[0].T))
+        return to_host(
+            ensemble.map(Ensemble.outputs, fit.validation.X, fit.placement.device, "eager")
+        ).astype(float)
 
     def wait(self) -> None:
         self._engine.wait()

@@ -32,7 +32,7 @@ def break_captures(monkeypatch, doomed):
 
     from gpunn.engines.cuda import cublas
 
-    begun, bind = [], cublas.Products._bind
+    begun, bind = [], cublas.BlasProducts._bind
 
     class Counting(cupy.cuda.Stream):
         def begin_capture(self):
@@ -49,7 +49,7 @@ def break_captures(monkeypatch, doomed):
             in_a_thread(wait_for_the_device)
 
     monkeypatch.setattr(cupy.cuda, "Stream", Counting)
-    monkeypatch.setattr(cublas.Products, "_bind", interrupted)
+    monkeypatch.setattr(cublas.BlasProducts, "_bind", interrupted)
     return begun
 
 

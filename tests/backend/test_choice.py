@@ -2,11 +2,12 @@ import inspect
 
 import pytest
 
-from gpunn.engines.ops import Runner
-from tests.support import run_python
+from gpunn.engines.base import Runner
+from tests.support import AUTO_TAKES_THE_GPU, run_python
 
-FIT = """
-    import warnings, gpunn
+FIT = f"""
+    {AUTO_TAKES_THE_GPU}
+    import warnings
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):

@@ -89,7 +89,7 @@ def test_auto_warns_and_trains_with_cupys_product_where_ours_cannot_be_bound(cup
     def fail(*arguments):
         raise OSError("no such library")
 
-    monkeypatch.setattr(cublas.Products, "__init__", fail)
+    monkeypatch.setattr(cublas.BlasProducts, "__init__", fail)
     data = sparse.csr_array(X)  # which `fused` does not take
     with pytest.warns(RuntimeWarning, match="engine='graph' could not start.*'eager'"):
         model = classifier(engine="auto", device="cuda").fit(data, LABELS)
@@ -162,7 +162,7 @@ def test_running_out_of_memory_says_what_to_lower(cupy):
 
 
 STREAMED = """
-    import hashlib, numpy as np, cupy, gpunn
+    import numpy as np, cupy, gpunn
     from scipy import sparse
     from gpunn.engines.cuda.feed import StreamedFeed
     if {limit}:
@@ -172,10 +172,10 @@ STREAMED = """
     X = np.lib.format.open_memmap("X.npy", "w+", np.float64, (4100, 256))
     X[:] = np.random.default_rng(0).normal(size=X.shape)
     model = gpunn.MLPClassifier(3, batch_size=24, max_iter=2, random_state=0, early_stopping=True)
-    model.set_params(engine="graph", dropout=0.1)
+    model.set_params(device="cuda", engine="graph", precision="float64", dropout=0.1)
     model.fit(X, X[:, :3].argmax(1), np.arange(4100) % 4)
     result = np.concatenate([model.coefs_[0].ravel(), model.loss_curve_, model.validation_scores_])
-    print(hashlib.sha256(result).hexdigest(), model.set_params(device="cuda").predict(X).sum(), len(sends))
+    print(*result, model.predict(X).sum(), len(sends))
 """
 
 
@@ -186,7 +186,8 @@ def test_data_four_times_the_devices_memory_streams_to_the_same_result(tmp_path)
     *streamed, sends = run_python(
         STREAMED.format(limit=0 if SIMULATED else 2 << 20), cwd=tmp_path, **small
     ).split()
-    assert streamed == resident
+    # cuBLAS gets a smaller workspace there, and promises equal bits only with equal workspaces.
+    assert_close(np.array(streamed, float), np.array(resident, float))
     assert int(sends) > 8
 
 

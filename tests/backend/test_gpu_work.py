@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from gpunn import MLPEnsembleRegressor, MLPRegressor, Network
-from tests.support import needs_counters, problem
+from gpunn import HashGrid, MLPClassifier, MLPEnsembleRegressor, MLPRegressor, Network
+from tests.support import assert_close, needs_counters, problem
 
 pytestmark = [pytest.mark.gpu, needs_counters]
 
@@ -46,6 +46,21 @@ def test_a_step_in_the_steady_state(engine, sizes):
     assert rows * 101 * 4 < epoch["first"]["h2d_bytes"] < 1.5 * rows * 101 * 4
     if engine == "graph":
         assert epoch["launches"] + epoch["graph_launches"] + epoch["h2d_copies"] <= steps / 8
+
+
+def test_a_grids_step_does_not_grow_with_its_table():
+    X, y = problem(64, 3, 1, "huber")
+
+    def epoch(table_size):
+        grid = HashGrid(2, 2, table_size, 512, 4096)
+        options = {"loss": "huber", "encoding": grid, "device": "cuda", "engine": "graph", "random_state": 0}
+        return one_epoch(lambda epochs: Network([3, 4, 1], **options).fit(X, y, epochs, 16))
+
+    small, large = epoch(2**12), epoch(2**18)
+    assert small["kernels"] == large["kernels"]
+    assert small["arrays"] == large["arrays"] == 0
+    for traffic in ("kernel_bytes_read", "kernel_bytes_written"):
+        assert small[traffic] <= large[traffic] < 1.02 * small[traffic]  # fewer corners share an entry
 
 
 def test_validation_stays_on_the_device():
@@ -111,3 +126,20 @@ def test_device_arrays_make_no_trip_through_the_host():
     net = Network([50, 3], device="cuda", engine="graph")
     counts = counted(lambda: (net.fit(X, labels, epochs=1), net.predict(X)))
     assert counts["d2h_bytes"] + counts["h2d_bytes"] < X.nbytes / 10
+
+
+@pytest.mark.parametrize("kind", [MLPRegressor, MLPClassifier])
+@pytest.mark.parametrize("side", ["host", "device"])
+def test_a_prediction_reuses_its_buffers_and_weights_and_waits_once(kind, side):
+    import cupy
+
+    X, y = problem(40, 5, 3, "cross_entropy")
+    model = kind(hidden_layer_sizes=300, max_iter=1, standardize=True, device="cpu").fit(X, y)
+    expected, rows = model.predict(X[:30]), (cupy.asarray if side == "device" else np.asarray)
+    first = counted(lambda: model.set_params(device="cuda").predict(rows(X)))
+    some, results = rows(X[:30]), []
+    again = counted(lambda: results.append(model.predict(some)))
+    assert_close(results[0], expected, 1e-5)
+    assert again["syncs"] == 1
+    assert again["h2d_bytes"] <= X[:30].nbytes * (side == "host") + 24
+    assert again["peak_bytes"] < first["peak_bytes"] + X.nbytes

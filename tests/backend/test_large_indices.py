@@ -3,16 +3,15 @@ import os
 import numpy as np
 import pytest
 
-from gpunn.data.rows import Rows
+from gpunn.data.rows import Dataset, Rows
 from gpunn.engines.backend import choose_device
-from gpunn.engines.ops import Dataset
-from gpunn.layers.architecture import Architecture
-from gpunn.optimizers import SGD
-from gpunn.state import State
+from gpunn.program.architecture import Architecture
+from gpunn.program.optimizers import SGD
+from gpunn.program.state import State
 from gpunn.training.fit import ModelFit, begin_run
-from gpunn.training.hyperparameters import Hyperparameters
-from gpunn.training.loop import FitHooks, train
-from gpunn.training.placement import Placement
+from gpunn.training.hyperparameters import Hyperparameters, Placement
+from gpunn.training.loop import FitHooks
+from gpunn.training.members import fit_members
 from gpunn.training.randomness import state_of
 from tests.support import assert_close
 
@@ -32,5 +31,5 @@ def test_rows_past_two_to_the_31_elements_are_read(placement, tmp_path):
     where = Placement(precision="float64", **placement)
     run = begin_run(state, Hyperparameters(SGD(0.5), 1, 4), where, state_of(np.random.RandomState(0)))
     run.rows = np.arange(rows - 4, rows, dtype=np.int32)
-    train([ModelFit(state, where, Rows(Dataset(X, np.ones((rows, 1), np.uint8))))], FitHooks())
+    fit_members([ModelFit(state, where, Rows(Dataset(X, np.ones((rows, 1), np.uint8))))], FitHooks())
     assert_close(state.parameters, np.r_[1, last.mean(axis=0)])

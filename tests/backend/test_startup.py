@@ -4,12 +4,13 @@ import re
 
 import pytest
 
-from tests.support import needs_simulator, run_python
+from tests.support import AUTO_TAKES_THE_GPU, needs_simulator, run_python
 
 pytestmark = [pytest.mark.gpu, needs_simulator]
 
-HELPERS = """
-    import os, sys, warnings, cudasim, gpunn
+HELPERS = f"""
+    {AUTO_TAKES_THE_GPU}
+    import os, sys, warnings, cudasim
     def attempt(device):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

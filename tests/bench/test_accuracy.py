@@ -33,3 +33,15 @@ def test_a_missing_file_is_named(tmp_path, capsys):
     with pytest.raises(SystemExit):
         accuracy.main([str(tmp_path), "--tables", "housing"])
     assert "housing.csv is missing" in capsys.readouterr().err
+
+
+@needs_data
+def test_trees_get_ids_as_categories_dates_in_parts_and_text_as_topics():
+    def kinds(name):
+        split = accuracy.READERS[name](DATA)
+        ready = accuracy._for_trees(split.X[:500], split.ids)(split.X_test[:5])
+        return ready.shape[1], ready.select_dtypes("category").shape[1]
+
+    assert kinds("amazon-access") == (9, 9)
+    assert kinds("houston-delays") == (10, 5)
+    assert kinds("game-sales") == (68, 3)

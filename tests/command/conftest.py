@@ -6,7 +6,7 @@ from gpunn.command import main
 @pytest.fixture
 def command(capsys, tmp_path, monkeypatch):
     """Runs `gpunn` in an empty folder, and gives its status, output and messages."""
-    pytest.importorskip("duckdb")
+    pytest.importorskip("pyarrow")
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):

@@ -6,16 +6,19 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 import gpunn
-from gpunn.engines.cuda.fused.estimate import Limits
-from gpunn.engines.cuda.fused.rules import forcing
-from gpunn.engines.ops import Dataset, Setting, Stack, Task
-from gpunn.formulas.activations import activation_names
-from gpunn.layers.architecture import Architecture, Layout
-from gpunn.state import State
+from gpunn.data.rows import Dataset
+from gpunn.engines.cuda.fused.rules import Limits, forcing
+from gpunn.engines.task import Task
+from gpunn.program.architecture import Architecture
+from gpunn.program.formulas.activations import activation_names
+from gpunn.program.ops import Setting
+from gpunn.program.parameters import Layout
+from gpunn.program.stack import Stack
+from gpunn.program.state import State
 from gpunn.training.fit import ModelFit, begin_run
-from gpunn.training.hyperparameters import Hyperparameters
-from gpunn.training.loop import FitHooks, train
-from gpunn.training.placement import Placement
+from gpunn.training.hyperparameters import Hyperparameters, Placement
+from gpunn.training.loop import FitHooks
+from gpunn.training.members import fit_members
 from tests.support import REFERENCE, problem
 
 FUSED = {"device": "cuda", "engine": "fused"}
@@ -48,13 +51,14 @@ class Case:
         return Architecture(self.sizes, activations, self.loss, **{"loss_parameter": 0.3} | self.layers)
 
     def data(self):
-        X, T = problem(self.rows, self.sizes[0], self.sizes[-1], self.loss)
+        X, T = problem(self.rows, self.sizes[0], self.architecture.targets, self.loss)
         return (np.abs(2 * X) if self.stored == "uint8" else X).astype(self.stored), T
 
     def fit(self, where, seed=0, data=None, weights=None, dropout=None, **changes):
         rng, architecture = np.random.default_rng(seed), self.architecture
         loss = self.loss if isinstance(self.loss, str) else "huber"
-        reader = gpunn.Network(self.sizes, loss=loss, random_state=seed, precision=self.precision, **where)
+        sizes = self.sizes[0], architecture.targets
+        reader = gpunn.Network(sizes, loss=loss, random_state=seed, precision=self.precision, **where)
         # Not the usual initial values, under which an embedding's waves would have no gradient.
         parameters = rng.uniform(-1, 1, architecture.n_parameters) / np.sqrt(max(self.sizes))
         rate = (self.dropout or 0.25 * self.everything) if dropout is None else dropout
@@ -115,7 +119,7 @@ MODERN = replace(
 
 def trained(form, *fits):
     with forcing(form):
-        train(fits, FitHooks(None, shows_progress=False, independent=True))
+        fit_members(fits, FitHooks(None, shows_progress=False, independent=True))
     assert {fit.engine for fit in fits} == {fits[0].placement.engine}
     return fits
 

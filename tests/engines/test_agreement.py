@@ -4,14 +4,15 @@ from itertools import cycle, islice
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import sparse
 
 from gpunn import SGD, Adam, Network
-from gpunn.formulas.activations import ACTIVATIONS
-from gpunn.formulas.losses import LOSSES
+from gpunn.program.formulas.activations import ACTIVATIONS
+from gpunn.program.formulas.losses import LOSSES
 from tests.support import PLACEMENTS, REFERENCE, assert_close, problem
+
+hypothesis = pytest.importorskip("hypothesis")
+st = hypothesis.strategies
 
 pytestmark = pytest.mark.parametrize(
     "placement", [case for case in PLACEMENTS if case.values[0] != REFERENCE]
@@ -45,7 +46,8 @@ def test_losses_and_activations(placement, loss, activation):
     held_out = {"X_val": X[:11], "y_val": T[:11], "sample_weight_val": weights[:11]}
     model = {"loss": loss, "activation": activation, "quantile": 0.8, "huber_delta": 0.5}
     optimizer = SGD(0.05, momentum=0.9, nesterov=True, weight_decay=0.1)
-    agree(placement, [4, 6, 3], X, T, model, optimizer=optimizer, sample_weight=weights, **held_out)
+    sizes = [4, 6, 3 * LOSSES[loss].blocks[0]]
+    agree(placement, sizes, X, T, model, optimizer=optimizer, sample_weight=weights, **held_out)
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", "tanh", "silu"])
@@ -98,7 +100,7 @@ def test_sparse_inputs(placement):
         agree(placement, [30, 9, 3], X, T, sample_weight=np.arange(41) % 3)
 
 
-@given(
+@hypothesis.given(
     sizes=st.lists(st.integers(1, 20), min_size=2, max_size=4),
     rows=st.integers(1, 50),
     batch=st.integers(1, 40),

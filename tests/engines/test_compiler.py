@@ -57,14 +57,26 @@ def compiles(tmp_path, monkeypatch):
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:100] + b"\xcc" + b[101:]])
 def test_a_damaged_cache_is_rebuilt(damage, compiles, tmp_path):
     assert compiles() and not compiles()
-    (path,) = tmp_path.glob("cpu/*")
+    (path,) = tmp_path.glob("compiled/*")
     path.write_bytes(damage(path.read_bytes()))
     assert compiles() and not compiles()
 
 
 def test_with_no_writable_folder_ops_are_compiled_each_time(compiles, tmp_path):
-    (tmp_path / "cpu").touch()
+    (tmp_path / "compiled").touch()
     assert compiles() and compiles()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such modes")
+def test_code_that_others_can_write_is_compiled_anew(compiles, tmp_path, capsys):
+    assert compiles() and not compiles()
+    (path,) = tmp_path.glob("compiled/*")
+    path.chmod(0o666)
+    assert compiles() and not compiles()  # a private file has replaced it
+    tmp_path.chmod(0o777)
+    assert compiles() and compiles()
+    compiler._tell()
+    assert f"cannot be cached (other users can write to {tmp_path})" in capsys.readouterr().err
 
 
 def test_a_slow_compile_says_so_once_on_a_terminal(monkeypatch):

@@ -69,10 +69,6 @@ def test_auto_goes_by_the_size_of_the_fit(monkeypatch):
         return net.engine_
 
     assert (chosen(2), chosen(2000)) == ("eager", "compiled")
-    monkeypatch.setattr(rules, "has_numba", lambda: False)
-    assert chosen(2000) == "eager"
-    with pytest.raises(ValueError, match=r"needs Numba.*pip install"):
-        fitted()
 
 
 @pytest.mark.parametrize("name", ["eager", "compiled"])

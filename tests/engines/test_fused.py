@@ -7,10 +7,10 @@ import pytest
 import scipy.sparse
 
 import gpunn
-from gpunn.engines.cuda.fused import estimate, rules
+from gpunn.engines.cuda.fused import rules
 from gpunn.engines.device import Gpu
 from tests.engines.fused_cases import FORMS, FUSED, MANY, NESTEROV, TINY, Case, digest, outcome, trained
-from tests.support import REFERENCE, assert_close, needs_counters, run_python
+from tests.support import REFERENCE, assert_close, needs_counters, problem, run_python
 
 pytestmark = pytest.mark.gpu
 both_forms = pytest.mark.parametrize("form", FORMS)
@@ -96,14 +96,14 @@ def test_a_wide_first_layer_is_taken_in_slices(engines):
 @both_forms
 def test_a_small_gpu_keeps_in_global_memory_what_shared_memory_cannot_hold(form, monkeypatch):
     """The one-block form's gradient, and the spread form's values."""
-    limits = estimate.Limits({"block": 25_000, "spread": 3000}[form], 1, 2)
+    limits = rules.Limits({"block": 25_000, "spread": 3000}[form], 1, 2)
     monkeypatch.setattr(rules, "current_limits", lambda: limits)
     case = Case((40, 19, 3), "cross_entropy", "silu", rows=50)
     if form == "block":
-        assert not estimate.block_design(case.task(), limits).gradient_on_chip
+        assert not rules.block_design(case.task(), limits).gradient_on_chip
     else:
-        needed = estimate.spread_design(case.task(), replace(limits, shared_bytes=1 << 20)).rows_kernel
-        assert 0 < estimate.spread_design(case.task(), limits).rows_kernel.shared_bytes < needed.shared_bytes
+        needed = rules.spread_design(case.task(), replace(limits, shared_bytes=1 << 20)).rows_kernel
+        assert 0 < rules.spread_design(case.task(), limits).rows_kernel.shared_bytes < needed.shared_bytes
     assert_matches_numpy(case, form)
 
 
@@ -182,13 +182,23 @@ def test_a_t4_takes_what_its_blocks_cannot_hold():
     run_python("from tests.engines.test_fused import *; train_many_on_a_t4()", CUDASIM_ARCH="75")
 
 
-def test_auto_takes_it_for_a_long_fit_and_naming_it_raises_where_it_cannot_run(monkeypatch):
+def test_auto_takes_it_for_a_long_fit_and_naming_it_raises_where_it_cannot_run():
     X, T = TINY.data()
     net = gpunn.Network(TINY.sizes, TINY.activation, TINY.loss, device="cuda")
-    monkeypatch.setattr(rules, "measured_costs", lambda: estimate.Costs(compile_block=5, compile_spread=5))
     for epochs, engine in ((1, "graph"), (10**6, "fused")):
         net.fit(X, T, epochs, TINY.batch, callback=lambda *_: True)
         assert net.engine_ == engine
     net.engine = "fused"
     with pytest.raises(ValueError, match=r"engine='fused' cannot run this model: .*X is sparse"):
         net.fit(scipy.sparse.csr_array(X), T)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+def test_a_lower_precision_runs_in_float32(precision, form):
+    def losses(precision):
+        net = gpunn.Network([5, 17, 3], random_state=0, precision=precision, **FUSED)
+        with rules.forcing(form):
+            return net.fit(*problem(40, 5, 3, "cross_entropy"), 3, 16).loss
+
+    assert_close(losses(precision), losses("float32"), 1e-6)

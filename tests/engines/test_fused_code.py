@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from gpunn.engines.cuda.fused.estimate import Limits, block_design, spread_design
+from gpunn.engines.cuda.fused.rules import Limits, block_design, spread_design
 from gpunn.engines.cuda.fused.spec import STORED_TYPES
+from gpunn.engines.cuda.fused.tiling import THREADS
 from tests.engines.fused_cases import H100, MANY, MNIST, MODERN, T4, TABULAR, TINY
+from tests.support import skip_without_nvrtc
 
-pytest.importorskip("cupy")
-from bench.gpu_code import Source
+Source = pytest.importorskip("bench.gpu_code").Source
+skip_without_nvrtc()
 
 CARDS = {75: T4, 89: Limits(99 * 1024, 128, 64), 90: H100}
 
@@ -34,7 +36,7 @@ def assert_in_registers_with_no_atomics(kernel, architecture):
 )
 def test_the_spread_form_spills_nothing_and_has_no_atomics(case, models, architecture):
     design = spread_design(case.task(models), CARDS[architecture])
-    for kernel, _ in design.row_launches(case.batch, models) + design.update_launches(case.batch, models):
+    for kernel, _ in design.row_launches(case.batch, models) + design.update_launches(models):
         assert_in_registers_with_no_atomics(kernel, architecture)
 
 
@@ -63,7 +65,7 @@ def test_a_step_in_one_block_has_7_barriers_and_nothing_in_float64():
     kernel = block_design(TINY.task(), H100).kernel
     result = compiled(kernel, 90)
     loop = result.step_loop()
-    assert loop.count("bar.sync") == kernel.barriers == 7
+    assert loop.count("bar.sync") == 7
     assert "fma." in loop and "sqrt." in loop  # the products and Adam
     assert ".f64" in result.ptx and ".f64" not in loop
 
@@ -76,3 +78,9 @@ def test_every_type_of_data_can_be_read():
     )
     ptx = compiled(spread_design(TINY.task(), H100).rows_kernel, 120, readers).ptx
     assert len(re.findall(r"\.entry _Z\d+read_", ptx)) == len(STORED_TYPES)
+
+
+def test_two_blocks_of_a_crowded_grid_fit_on_a_multiprocessor():
+    result = compiled(spread_design(MANY.task(32), H100).rows_kernel, 90)
+    assert int(re.search(r"Used (\d+) registers", result.log)[1]) <= 65536 // (2 * THREADS)
+    assert result.local_bytes() == 0

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gpunn.engines.cuda.fused import rules
-from gpunn.engines.cuda.fused.estimate import block_design
+from gpunn.engines.cuda.fused.rules import block_design
 from gpunn.engines.cuda.fused.tiling import THREADS
 from tests.engines.fused_cases import H100, MNIST, MODERN, TABULAR, Case, outcome
 from tests.support import assert_close, needs_counters, run_python

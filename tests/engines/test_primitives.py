@@ -4,7 +4,7 @@ from scipy import special
 
 from gpunn.engines.numba import compiler
 from gpunn.engines.numba.calls import address
-from gpunn.formulas.tracing import primitive
+from gpunn.program.formulas.tracing import primitive
 
 SOURCE = """
 import numpy as np

@@ -30,7 +30,7 @@ def on_another_thread(function):
 
 @pytest.fixture(autouse=True)
 def three_threads(monkeypatch):
-    monkeypatch.setattr(threads, "_cores", lambda: 8)
+    monkeypatch.setattr(threads, "core_count", lambda: 8)
     originals = [(library, library.num_threads) for library in threads.blas_libraries()]
     for library, _ in originals:
         threads._set_limit(library, 3)
@@ -67,7 +67,7 @@ def test_threads_are_counted_within_every_limit(monkeypatch):
     assert threads.thread_count() == 3
     with threadpool_limits(1):
         assert threads.thread_count() == 1
-    monkeypatch.setattr(threads, "_cores", lambda: 2)  # a container's quota
+    monkeypatch.setattr(threads, "core_count", lambda: 2)  # a container's quota
     assert threads.thread_count() == 2
     code = "from gpunn.engines.threads import *; print(thread_count())"
     assert run_python(code, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="") == "1\n"

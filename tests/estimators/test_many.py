@@ -15,7 +15,7 @@ from gpunn import (
     MLPRegressor,
     fit_together,
 )
-from gpunn.engines.ops import Walk
+from gpunn.engines.task import Walk
 from gpunn.training import trainer
 from tests.support import assert_close, problem
 
@@ -175,5 +175,5 @@ def test_an_ensemble_fails_whole():
 def test_a_stack_warns_once():
     with warnings.catch_warnings(record=True, action="always") as caught:
         MLPEnsembleRegressor(MLPRegressor(**BASE)).fit(X * 1e4, Y)
-    assert [warning.category.__name__ for warning in caught] == ["UserWarning", "ConvergenceWarning"]
+    assert [warning.category.__name__ for warning in caught] == ["ConvergenceWarning"]
     assert {warning.filename for warning in caught} == {__file__}

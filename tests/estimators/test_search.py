@@ -17,6 +17,7 @@ from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, RandomizedS
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+import gpunn
 from gpunn import MLPClassifier, MLPRegressor, MLPSearchCV
 from gpunn.training.trainer import Trainer
 from tests.storage.models import bent, log_cosh
@@ -261,3 +262,33 @@ def test_candidates_stack_only_where_their_layers_agree(n_jobs, stacks):
         ours = MLPSearchCV(model, grid, cv=4, n_jobs=n_jobs).fit(X, Y)
     assert sorted(stacks) == ([1, *[2] * 10, 8, 8] if n_jobs else [1, *[4] * 5, 16])
     assert_same_search(ours, GridSearchCV(model, grid, cv=4).fit(X, Y))
+
+
+def test_callbacks_get_the_tasks_that_scikit_learns_search_gives_them():
+    pytest.importorskip("sklearn.callback")
+
+    class Recorder(list):
+        def setup(self, estimator, context):
+            self.append("setup")
+
+        def teardown(self, estimator, context):
+            self.append("teardown")
+
+        def on_fit_task_begin(self, estimator, context):
+            self.append(f"begin {context.task_name} {context.task_id}")
+
+        def on_fit_task_end(self, estimator, context, *, X=None):
+            self.append(f"end {context.task_name} {context.task_id} {np.shape(X)}")
+
+    x, ours, theirs = np.random.default_rng(0).normal(size=(40, 2)), Recorder(), Recorder()
+    model, grid = gpunn.MLPRegressor(hidden_layer_sizes=3, max_iter=2, device="cpu"), {"alpha": [0.1, 1]}
+    for kind, calls in ((gpunn.MLPSearchCV, ours), (GridSearchCV, theirs)):
+        kind(model, grid, cv=2).set_callbacks(calls).fit(x, x[:, 0])
+    assert sorted(ours) == sorted(theirs) and len(ours) == 16
+    assert (ours[0], ours[-1]) == ("setup", "teardown")
+
+
+def test_a_search_with_no_score_names_no_best():
+    x, model = np.random.default_rng(0).normal(size=(40, 2)), gpunn.MLPRegressor(max_iter=1, device="cpu")
+    with pytest.raises(ValueError, match="none is the best"):
+        gpunn.MLPSearchCV(model, {"alpha": [1, 2]}, scoring=lambda *_: np.nan, cv=2).fit(x, x[:, 0])

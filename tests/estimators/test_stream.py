@@ -13,6 +13,7 @@ from sklearn import neural_network
 
 import gpunn
 from gpunn.engines.choice import watching
+from gpunn.training.loop import Loop
 from tests.support import assert_close, needs_counters, problem
 
 SMALL = {"hidden_layer_sizes": (7, 7), "precision": "float64", "learning_rate_init": 0.01}
@@ -203,3 +204,48 @@ def test_each_call_warns_and_prints_as_the_first(capsys):
         with pytest.warns(UserWarning, match="clipped to the 10 rows"):
             model.partial_fit(*batch)
         assert capsys.readouterr().out == f"Iteration 1, loss = {model.loss_:.8f}\n"
+
+
+def test_weights_taken_out_stay_live_through_partial_fit():
+    X, Y = batches([32])[0]
+    Y = Y[:, 0]
+    model = gpunn.MLPRegressor(**SMALL).fit(X, Y)
+    coefs = model.coefs_
+    model.partial_fit(X, Y)
+    coefs[1] = coefs[1] * 0
+    assert np.ptp(model.predict(X)) == 0
+
+
+def test_a_streams_file_does_not_grow_without_bound(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpunn.estimators.model._SAVED_EPOCHS", 10)
+    model = gpunn.MLPRegressor(**SMALL)
+    for batch in batches([16] * 30):
+        model.partial_fit(*batch)
+    model.save(tmp_path / "stream")
+    assert gpunn.load(tmp_path / "stream").loss_curve_ == model.loss_curve_[20:]
+    model.set_params(max_iter=30, n_iter_no_change=30).fit(*batch).save(tmp_path / "fit")
+    assert len(gpunn.load(tmp_path / "fit").loss_curve_) == 30
+
+
+@pytest.mark.parametrize("options", [{}, {"dropout": 0.3, "weight_averaging": 0.5}], ids=str)
+def test_a_networks_partial_fit_is_a_fit_of_one_epoch(placement, options, monkeypatch):
+    data, optimizer = batches([16, 16, 9, 6, 6, 16, 40, 16]), gpunn.SGD(0.1, momentum=0.5)
+    sizes = [data[0][0].shape[1], 5, 2]
+    quick, expected = (
+        gpunn.Network(sizes, loss="huber", random_state=0, precision="float64", **options, **where)
+        for where in (placement, {"device": "cpu", "engine": "eager"})
+    )
+    first = copy.deepcopy(expected).fit(*data[0], 1, 8, optimizer).loss
+    for X, y in data:
+        expected = copy.deepcopy(expected)  # which has no stream, so each call goes through the loop
+        losses = expected.partial_fit(X, y, 8, optimizer).loss
+    assert losses[:1] == first
+    loops, run = [], Loop.run
+    monkeypatch.setattr(Loop, "run", lambda loop: loops.append(loop) or run(loop))
+    for X, y in data:
+        history = quick.partial_fit(X, y, 8, optimizer)
+        quick.predict(X)
+    assert_close(quick.theta, expected.theta)
+    assert_close(quick.predict(X), expected.predict(X))
+    assert_close(history.loss, losses)
+    assert len(loops) == 1

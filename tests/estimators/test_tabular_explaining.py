@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import gpunn
-from gpunn import TabularClassifier, TabularRegressor, plot
+from gpunn import TabularClassifier, TabularRegressor
 from tests.support import assert_close
 
 QUICK = {"effort": "fast", "random_state": 0, "device": "cpu"}
@@ -45,9 +45,8 @@ def test_importances_are_the_mean_sizes_of_the_effects(regressor):
 
 
 def test_the_plot_has_a_bar_for_each_column_from_the_largest(regressor):
-    from matplotlib.figure import Figure
-
-    axes = plot.importances(regressor, Figure().add_subplot(), max_columns=3)
+    figure = pytest.importorskip("matplotlib.figure").Figure()
+    axes = gpunn.plot.importances(regressor, figure.add_subplot(), max_columns=3)
     assert [label.get_text() for label in axes.get_yticklabels()] == ["size", "town", "noise"]
     assert [bar.get_width() for bar in axes.patches] == regressor.feature_importances_[1:].tolist()
 
@@ -79,8 +78,8 @@ def test_each_of_several_targets_has_its_own_shares_and_interval():
 def test_the_summary_says_how_each_column_was_read_and_the_score(regressor):
     firm, size, town, _, score = regressor.summary().splitlines()
     assert firm.startswith("firm   left out")
-    assert size.startswith("size   numbers: -0.99")
-    assert town.startswith("town   labels: ") and "'Oslo'" in town
+    assert size.startswith("size   numbers: -1 to 0.999")
+    assert town.startswith("town   categories: ") and "'Oslo'" in town
     assert score.startswith(f"r2 on 300 held-out rows: {regressor.validation_score_:.4g} (a constant scores")
 
 
@@ -102,11 +101,11 @@ def test_intervals_cover_what_is_asked_and_widen_with_the_noise(tmp_path):
     assert_close(gpunn.load(tmp_path / "model").predict_interval(x), np.c_[low, high], 0)
 
 
-def test_intervals_say_what_they_cannot_vouch_for(regressor):
+def test_intervals_beyond_what_the_errors_show(regressor):
     with pytest.raises(ValueError, match="coverage=90"):
         regressor.predict_interval(X_NEW, 90)
-    with pytest.warns(UserWarning, match="300 errors .* not coverage=0.9999"):
-        regressor.predict_interval(X_NEW, 0.9999)
+    widths = [np.diff(regressor.predict_interval(X_NEW, coverage)) for coverage in (0.999, 0.9999)]
+    assert (widths[1] > 1.1 * widths[0]).all()  # both lie beyond its 300 errors
     with pytest.raises(ValueError, match="no held-out errors"):
         TabularRegressor(1, **QUICK).fit(X[:20], EFFECTS[:20, 1]).predict_interval(X_NEW)
 

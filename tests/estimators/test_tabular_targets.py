@@ -8,7 +8,8 @@ import pytest
 
 import gpunn
 from gpunn import TabularClassifier, TabularRegressor
-from tests.support import assert_close
+from gpunn.tabular.targets import clip_outliers
+from tests.support import DATA, assert_close, needs_data
 
 QUICK = {"effort": "fast", "random_state": 0, "device": "cpu"}
 ROWS = 2000
@@ -61,7 +62,7 @@ def test_counts_are_never_predicted_negative():
         ({"loss": "quantile", "quantile": 90}, SKEWED, "quantile=90"),
         ({"effort": "slow"}, SKEWED, "effort='slow'"),
         ({"n_estimators": 10**9}, SKEWED, "n_estimators=1000000000"),
-        ({}, np.c_[SKEWED, np.full(ROWS, np.nan)], "Column 1 of y is blank in every row"),
+        ({}, np.c_[SKEWED, np.full(ROWS, np.nan)], "Column 1 of y is missing from every row"),
     ],
 )
 def test_bad_settings_and_targets_are_named(parameters, y, message):
@@ -97,14 +98,32 @@ def test_a_bad_class_weight_is_named(class_weight, message):
         TabularClassifier(class_weight=class_weight).fit(X, np.where(SKEWED > 1, "yes", "no"))
 
 
-def test_a_wild_target_is_named_and_the_advice_helps():
+@pytest.mark.parametrize("outliers", [[99_999], [-999, 9999, 99_999]])
+def test_a_few_outliers_among_the_targets_do_not_ruin_the_model(outliers):
     x = np.random.default_rng(0).normal(size=(600, 2))
     y = 2 * x[:, 0] + x[:, 1]
-    spoiled = np.where(np.arange(400) == 5, 99_999, y[:400])
-    with pytest.warns(UserWarning, match="1 wild value.*99999 at row 5.*huber"):
-        TabularRegressor(1, **QUICK, max_time=1e-9).fit(x[:400], spoiled)
-    for loss in ("huber", "absolute_error"):
-        assert TabularRegressor(**QUICK, loss=loss).fit(x[:400], spoiled).score(x[400:], y[400:]) > 0.97
+    spoiled = np.r_[outliers, y[len(outliers) : 400]]
+    for loss in ("huber", "absolute_error", "squared_error"):
+        model = TabularRegressor(**QUICK, loss=loss).fit(x[:400], spoiled)
+        assert model.score(x[400:], y[400:]) > 0.95
+    assert f"{len(outliers)} outlier(s) of y were clipped" in pickle.loads(pickle.dumps(model)).summary()
+
+
+def test_a_heavy_tail_and_a_large_rate_of_small_weight_are_not_clipped():
+    rng = np.random.default_rng(0)
+    for y in (rng.lognormal(0, 2, 5000), rng.pareto(1.5, 5000) * (rng.random(5000) < 0.1), np.eye(50)[0]):
+        assert clip_outliers(y[:, None], None)[1] == []
+    rates, exposure = np.r_[365, rng.poisson(0.1, 4000)][:, None] * 1.0, np.r_[1 / 365, np.ones(4000)]
+    assert clip_outliers(rates, exposure)[1] == []
+    assert len(clip_outliers(rates, None)[1]) == 1
+
+
+@needs_data
+@pytest.mark.parametrize("name", ["belgian-claims", "game-sales"])
+def test_real_heavy_tails_keep_their_mean(name):
+    y = pd.read_parquet(DATA / "hard" / f"{name}.parquet").iloc[:, [-1]].to_numpy(float)
+    for rows in (500, 5000, len(y)):
+        assert clip_outliers(y[:rows], None)[0].sum() == y[:rows].sum()
 
 
 def test_a_class_for_every_row_gets_a_warning():

@@ -2,6 +2,8 @@
 
 import threading
 import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -10,8 +12,8 @@ from sklearn.metrics import f1_score, log_loss, make_scorer, mean_absolute_error
 
 import gpunn
 from gpunn import TabularClassifier, TabularRegressor
-from gpunn.tables import holdout, learning
-from gpunn.tables.mixture import greedy_weights
+from gpunn.tabular import holdout, learning
+from gpunn.tabular.weighting import greedy_weights
 from gpunn.training.trainer import Trainer
 from tests.support import assert_close, needs_counters
 
@@ -32,7 +34,9 @@ X_VAL, Y_VAL = line(200, 1)
 def learners(monkeypatch):
     """Of the fits that a test makes."""
     made, run = [], learning.Learner.run
-    monkeypatch.setattr(learning.Learner, "run", lambda self, *rest: made.append(self) or run(self, *rest))
+    monkeypatch.setattr(
+        learning.Learner, "run", lambda self, *rest, **more: made.append(self) or run(self, *rest, **more)
+    )
     return made
 
 
@@ -82,7 +86,7 @@ def test_what_the_encoder_learns_from_y_respects_the_groups(learners):
     X = pd.DataFrame({"patient": pd.Categorical(who)})
     for groups in (None, who):
         TabularRegressor(1, **QUICK, max_time=1e-9).fit(X, y, groups=groups)
-    mixed, apart = (one._examples.inputs[:, one._encoder.blocks["means"]][:, 0] for one in learners)
+    mixed, apart = (one._rows.X[:, one._encoder.blocks["target_encoding"]][:, 0] for one in learners)
     assert np.corrcoef(mixed, y)[0, 1] > 0.9
     assert_close(apart, np.zeros(len(y)), 1e-6)
 
@@ -200,7 +204,7 @@ def test_greedy_weights_find_the_blend_that_is_right():
 def test_n_estimators_overrides_the_efforts_count(learners, effort, count):
     model = TabularRegressor(count, effort=effort, random_state=0, device="cpu").fit(X[:100], Y[:100])
     assert sum(member.epochs > 0 for member in learners[0]._members) == count
-    assert model._model.mixture.weights.min() > 0
+    assert model._model.ensemble.weights.min() > 0
 
 
 def test_max_time_covers_the_whole_fit_and_the_schedule_still_ends(monkeypatch):
@@ -270,3 +274,40 @@ def test_a_short_table_of_noise_is_not_learned_by_heart():
     x, y = rng.normal(size=(560, 5)), rng.integers(2, size=560)
     probabilities = TabularClassifier(**QUICK).fit(x[:60], y[:60]).predict_proba(x[60:])
     assert log_loss(y[60:], probabilities) < 1.3 * np.log(2)
+
+
+@pytest.mark.parametrize("rows", [12, 29])
+def test_a_tiny_table_is_not_sure_of_coin_flips_and_still_learns_a_clear_rule(rows):
+    rng = np.random.default_rng(0)
+    x, flips = rng.normal(size=(500, 5)), rng.integers(0, 2, 500)
+    chances = TabularClassifier(**QUICK).fit(x[:rows], flips[:rows]).predict_proba(x[rows:])
+    assert -np.log(chances[np.arange(500 - rows), flips[rows:]]).mean() < 0.95
+    assert TabularClassifier(**QUICK).fit(x[:rows, :1], x[:rows, 0] > 0).score(x[:, :1], x[:, 0] > 0) > 0.8
+    assert TabularRegressor(**QUICK).fit(x[:rows, :1], x[:rows, 0]).score(x[:, :1], x[:, 0]) > 0.7
+
+
+def test_a_metric_with_no_value_for_a_constant_still_gets_its_direction():
+    def correlation(y, predictions):
+        return np.corrcoef(y, predictions)[0, 1]
+
+    higher, lower = (
+        TabularRegressor(**QUICK, monitor=monitor).fit(X, Y).predict(X)
+        for monitor in (correlation, lambda *both: 1 - correlation(*both))
+    )
+    assert_close(lower, higher)
+    with pytest.raises(ValueError, match="whether higher is better"):
+        TabularRegressor(**QUICK, monitor=lambda y, predictions: 1.0).fit(X, Y)
+
+
+def test_a_monitor_silences_only_its_own_thread():
+    def monitor(y, predictions):
+        warnings.warn("the metric's own", stacklevel=1)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(warnings.warn, "another thread's").result()
+        return -np.abs(y - predictions).mean()
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        before = list(warnings.filters)
+        TabularRegressor(**QUICK, monitor=monitor).fit(X[:60], Y[:60])
+        assert warnings.filters == before
+    assert {str(one.message) for one in caught} == {"another thread's"}

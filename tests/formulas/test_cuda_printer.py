@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from gpunn.engines.cuda.source import source
-from gpunn.formulas.formula import Formula
-from gpunn.formulas.printers.cuda import device_function
-from gpunn.formulas.tracing import PRIMITIVES, primitive
+from gpunn.program.formulas.formula import Formula
+from gpunn.program.formulas.printers.cuda import device_function
+from gpunn.program.formulas.tracing import PRIMITIVES, primitive
 
 pytestmark = pytest.mark.gpu
 VALUES = [0, 1, -1, 1e-9, 0.3, -2.5, 9, -30, 80, -800, 12345.678, np.inf, -np.inf, np.nan]

@@ -3,7 +3,7 @@
 import numpy as np
 
 import gpunn
-from gpunn.formulas.activations import ACTIVATIONS
+from gpunn.program.formulas.activations import ACTIVATIONS
 from tests.support import problem
 
 X, SIGNAL = problem(60, 4, 3, "huber")

@@ -22,10 +22,12 @@ SMALL = {"hidden_layer_sizes": 4, "max_iter": 3, "random_state": 0, "device": "c
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, capfd):
     def run(model, rows, **options):
         model.to_onnx(tmp_path / "model.onnx", **options)
-        return onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"X": rows})
+        session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+        assert capfd.readouterr().err == ""  # where the runtime warns, as of an unused constant
+        return session.run(None, {"X": rows})
 
     return run
 
@@ -73,8 +75,8 @@ def test_a_large_mean_with_a_small_spread_needs_float64(where, run):
     shift = {"X": 0, "y": 0} | {where: 1.7e9}
     rows, y = SIGNAL + np.array([0, shift["X"], 0]), SIGNAL[:, 1] + shift["y"]
     model = gpunn.MLPRegressor(**SMALL, standardize=True).fit(rows, y)
-    with pytest.warns(UserWarning, match=rf"too coarse for columns \[\d\] of {where}.*dtype='float64'"):
-        run(model, rows.astype(np.float32))
-    assert_close(run(model, rows, dtype="float64")[0] - shift["y"], model.predict(rows) - shift["y"], 1e-5)
+    assert_close(run(model, rows)[0] - shift["y"], model.predict(rows) - shift["y"], 1e-5)
+    with pytest.raises(ValueError, match=rf"too coarse for columns \[\d\] of {where}.*dtype='float64'"):
+        run(model, rows.astype(np.float32), dtype="float32")
     with pytest.raises(ValueError, match="dtype='float16' is not allowed"):
         run(model, rows, dtype="float16")

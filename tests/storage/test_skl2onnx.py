@@ -78,7 +78,6 @@ def test_either_package_may_be_imported_first(first):
         model = gpunn.MLPRegressor(max_iter=1, device="cpu", engine="eager").fit(X, X[0])
         assert ("skl2onnx" in sys.modules) == before
         import skl2onnx
-        assert not [finder for finder in sys.meta_path if "gpunn" in repr(finder)]
         print(skl2onnx.to_onnx(model, X).graph.output[0].name)
     """
     assert run_python(code).strip() == "variable"

@@ -1,10 +1,11 @@
 import copy
+import pickle
 
 import numpy as np
 import pytest
 
 import gpunn
-from gpunn.formulas.tracing import PRIMITIVES, primitive
+from gpunn.program.formulas.tracing import PRIMITIVES, primitive
 from tests.storage.models import ALL_LAYERS, ESTIMATORS, NETWORKS, SIGNAL, X, estimator, network, outputs
 from tests.support import assert_close, run_python
 
@@ -20,7 +21,7 @@ def run(module, rows):
 
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_each_primitive_is_numpys(name):
-    from gpunn.formulas.printers.torch import apply_primitive
+    from gpunn.storage.to_torch import apply_primitive
 
     grids = np.meshgrid(*[np.array([-9, -1, -1e-9, 0, 1e-9, 0.5, 2, 30])] * PRIMITIVES[name])
     with np.errstate(all="ignore"):
@@ -58,6 +59,29 @@ def test_the_module_is_trainable_and_has_weights_of_its_own():
     assert (run(module, SIGNAL) != before).all()
     assert (net.predict(SIGNAL) == before).all()
     assert (run(module.train(), SIGNAL) != run(module, SIGNAL)).any()  # dropout
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda u: (np.where(u > 0, u**1.5, 0), np.where(u > 0, 1.5 * u**0.5, 0)),
+        lambda u: (abs(u) ** 1.5, 1.5 * np.sign(u) * abs(u) ** 0.5),
+        lambda u: (np.where(u > 0, u * np.log(u), u), np.where(u > 0, np.log(u) + 1, 1)),
+        lambda u: (np.where(u > 1, np.tanh(1 / u), u), np.where(u > 1, -1 / (u * np.cosh(1 / u)) ** 2, 1)),
+        lambda u: (np.where(u < 0, np.expm1(u), u), np.where(u < 0, np.exp(u), 1)),
+        lambda u: (1 / (1 + np.exp(-u)), 1 / (2 + 2 * np.cosh(u))),
+    ],
+)
+def test_an_own_activation_has_its_derivatives_where_an_unused_value_is_not_finite(function):
+    activation = gpunn.Activation(function)
+    net = gpunn.Network.from_theta([[[0, 1]]] * 2, activation, "squared_error", precision="float64")
+    u = torch.tensor([[-1000.0], [0], [-0.7], [0.4], [3], [1000]], dtype=torch.float64, requires_grad=True)
+    (first,) = torch.autograd.grad(net.to_torch()(u).sum(), u, create_graph=True)
+    (second,) = torch.autograd.grad(first.sum(), u)
+    with np.errstate(all="ignore"):
+        below, slope, above = (activation(u.detach().numpy() + step)[1] for step in (-1e-6, 0, 1e-6))
+    assert_close(first.detach().numpy(), slope)
+    assert_close(second[2:5].numpy(), (above - below)[2:5] / 2e-6, 1e-6)
 
 
 def test_the_module_is_copied_and_loaded_without_gpunn(tmp_path):
@@ -165,3 +189,39 @@ def test_pytorch_stays_optional():
                 print(error)
     """
     assert run_python(code).count("pip install torch") == 2
+
+
+@pytest.mark.parametrize("kind", ["squared_error", "poisson", "two classes", "three classes"])
+def test_a_standardised_model_comes_back_and_trains_on(kind):
+    x = 1.7e9 + 100 * np.random.default_rng(0).normal(size=(60, 3))
+    signal, small = (
+        (x[:, 0] - 1.7e9) / 100,
+        {"hidden_layer_sizes": 8, "max_iter": 3, "random_state": 0, "device": "cpu"},
+    )
+    if "classes" in kind:
+        y = np.digitize(signal, [0] if kind == "two classes" else [-0.5, 0.5])
+        model = gpunn.MLPClassifier(**small).fit(x, y)
+    else:
+        model = gpunn.MLPRegressor(kind, **small).fit(x, y := 1e6 + 1e4 * signal)
+    net = gpunn.from_torch(pickle.loads(pickle.dumps(model.to_torch())), device="cpu")
+    assert_close(net.predict(x), model.network_.predict(x), 1e-6)
+    assert net.fit(x, y, 1).loss[0] < 3 * model.loss_
+
+
+def test_frozen_layers_stay_frozen_both_ways():
+    layers = [
+        torch.nn.Linear(3, 4),
+        torch.nn.Tanh(),
+        torch.nn.Linear(4, 4),
+        torch.nn.Tanh(),
+        torch.nn.Linear(4, 1),
+    ]
+    module = torch.nn.Sequential(*layers)
+    layers[2].requires_grad_(False)
+    with pytest.raises(ValueError, match=r"Linear number 2 .* frozen_layers"):
+        gpunn.from_torch(module)
+    layers[0].requires_grad_(False)
+    net = gpunn.from_torch(module)
+    assert net.frozen_layers == 2
+    assert [weights.requires_grad for weights in net.to_torch().parameters()] == [False] * 4 + [True] * 2
+    assert gpunn.from_torch(module.requires_grad_(False)).frozen_layers == 0

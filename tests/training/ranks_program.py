@@ -107,6 +107,7 @@ for data, more, message in [
     ((X[mine][:, : 4 - last], names[mine]), {}, "features must be the same"),
     ((X[mine], names[mine][last:]), {}, "inconsistent numbers"),
     ((X[mine][: 0 if last else None], names[mine][: 0 if last else None]), {}, "0 sample"),
+    ((X[mine], names[mine]), {"encoding": gpunn.HashGrid(table_size=16)}, "comm cannot go with encoding"),
     ((X[mine], names[mine]), {"alpha": float(last)}, "settings must be the same"),
     ((X[mine], names[mine]), {"standardize": last}, "settings must be the same"),
     ((X[mine], names[mine]), {"engine": "graph" if device == "cpu" else "compiled"}, "cannot run this model"),

@@ -1,3 +1,4 @@
+import importlib.util
 import shutil
 import subprocess
 import sys
@@ -8,10 +9,12 @@ import pytest
 
 from tests.support import SIMULATED, environment, run_python
 
-MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+MPIEXEC = importlib.util.find_spec("mpi4py") and (
+    shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+)
 
 
-@pytest.mark.skipif(not MPIEXEC, reason="no mpiexec")
+@pytest.mark.skipif(not MPIEXEC, reason="needs mpi4py and mpiexec")
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_several_processes_train_one_model(ranks, device, tmp_path):
     if device == "cuda":

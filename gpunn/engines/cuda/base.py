@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections.abc import Callable
 
 import cupy
 
 from gpunn.engines.base import Engine
 from gpunn.engines.cuda.feed import DeviceFeed, StreamedFeed
-from gpunn.engines.ops import Epoch, Task
-from gpunn.layers.architecture import Array
+from gpunn.engines.task import Epoch, Task
 
 
 class GpuEngine(Engine):
@@ -24,16 +22,12 @@ class GpuEngine(Engine):
     def meanwhile(self, plan_next: Callable[[], Epoch | None]) -> None:
         self._host_work.append(plan_next)
 
-    def wait(self) -> None:
-        cupy.cuda.get_current_stream().synchronize()
-
-    def totals(self) -> Array:
+    def do_host_work(self) -> None:
         while self._host_work:
             self._host_work.pop()()
-        return self._read_totals()
 
-    @abstractmethod
-    def _read_totals(self) -> Array: ...
+    def wait(self) -> None:
+        cupy.cuda.get_current_stream().synchronize()
 
     def close(self) -> None:
         self.feed.close()

@@ -9,9 +9,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gpunn.engines.cuda.maps import ZeroExtended
-from gpunn.engines.program import Map, Op, OuterProduct, Program, RowSum, UnitSum, Value, last_writer
-from gpunn.formulas.formula import Formula
-from gpunn.layers.parameters import Layout
+from gpunn.program.formulas.formula import Formula
+from gpunn.program.ops import Map, Op, OuterProduct, Program, RowSum, UnitSum, Value
+from gpunn.program.parameters import Layout
 
 _TILE = 128
 _FEWEST_INPUTS = 512  # a smaller product leaves most of a GPU idle, so one more tile costs no time
@@ -23,7 +23,9 @@ def sum_biases_in_maps(program: Program, layout: Layout) -> tuple[Program, set[i
     for product in program.ops:
         if not isinstance(product, OuterProduct) or not _ones_take_a_tile(product.h.units, layout):
             continue
-        for index in range(last_writer(program, product.delta), len(ops)):
+        if product.parameter in program.shared_matrices:  # a map's sum would overwrite the other uses'
+            continue
+        for index in range(program.last_writers[product.delta.buffer], len(ops)):
             if extended := _with_row_sum(ops[index], product.delta, product.parameter):
                 ops[index] = extended
                 summed.add(product.parameter)

@@ -8,19 +8,21 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from gpunn.engines.ops import Plan, Stack, Total
-from gpunn.engines.program import (
+from gpunn.program.ops import (
     Map,
     Op,
+    Plan,
     Product,
     Program,
     SoftmaxLoss,
+    Total,
     TotalSum,
     TransposedProduct,
     Update,
     Value,
 )
-from gpunn.layers.parameters import Array
+from gpunn.program.parameters import Array
+from gpunn.program.stack import Stack
 
 PACK_BYTES = 16  # the most that a thread moves in one instruction
 ROW_GROUP = 8  # a batch is padded to whole groups, which are whole packs in any precision
@@ -49,7 +51,7 @@ def _operand_type(precision: str, dtype: np.dtype[Any]) -> Any:
 def _narrow_buffers(program: Program) -> set[int]:
     """What products read or write, but for the logits: the loss needs all their digits."""
     products = [op for op in program.ops if isinstance(op, Product | TransposedProduct)]
-    logits = [op.out.buffer for op in products if isinstance(op, Product)][-1]
+    logits = [op.out.buffer for op in products if isinstance(op, Product) and op.biased][-1]
     read = {number for number, buffer in enumerate(program.buffers) if buffer.is_operand}
     return read | ({op.out.buffer for op in products} - {logits})
 
@@ -65,12 +67,12 @@ class Buffers:
         # What the products read: the parameters themselves, or a narrow copy that the update keeps fresh.
         self.operands = stack.parameters.astype(self.operand_type, copy=False)
         narrow, self._values = _narrow_buffers(program), []
-        for number, (units, has_ones, _) in enumerate(program.buffers):
+        for number, (units, has_ones, _, bias_input) in enumerate(program.buffers):
             lines = stack.layout.with_bias(units) if has_ones else stack.layout.padded(units)
             dtype = self.operand_type if number in narrow else stack.dtype
             self._values.append(cupy.zeros((stack.models, lines, self.columns), dtype))
             if has_ones:
-                self._values[-1][:, 0] = 1
+                self._values[-1][:, 0] = bias_input
 
     def _first_line(self, value: Value) -> int:
         return self.program.buffers[value.buffer].has_ones + value.start
@@ -114,7 +116,7 @@ class Buffers:
     @property
     def update_threads(self) -> int:
         """For each model."""
-        packs = self.stack.layout.size * self.stack.dtype.itemsize // PACK_BYTES
+        packs = self.stack.layout.dense_size * self.stack.dtype.itemsize // PACK_BYTES
         return min(packs, max(32, _UPDATE_THREADS // self.stack.models // 32 * 32))
 
     @cached_property

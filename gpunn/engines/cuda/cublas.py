@@ -13,7 +13,7 @@ from typing import Any
 import cupy
 
 from gpunn.engines import libraries
-from gpunn.layers.architecture import Array
+from gpunn.program.parameters import Array
 
 _TYPES = {"float32": 0, "float64": 1, "bfloat16": 14}  # cudaDataType
 _COMPUTE = {"float32": 68, "bfloat16": 68, "float64": 70, "tf32": 77}  # cublasComputeType_t
@@ -68,8 +68,8 @@ def _operand(matrix: Array) -> tuple[bool, list[int]]:
     return across != 1, stored if len(matrix) == 1 else [*stored, per_model]
 
 
-class Products:
-    """Products on whichever stream is current. A graph that holds them needs this object kept alive."""
+class BlasProducts:
+    """BlasProducts on whichever stream is current. A graph that holds them needs this object kept alive."""
 
     def __init__(self, precision: str) -> None:
         device = cupy.cuda.Device()

@@ -9,14 +9,13 @@ import numpy as np
 
 from gpunn.engines.base import step_flops
 from gpunn.engines.cuda.base import GpuEngine
-from gpunn.engines.cuda.cublas import Products
+from gpunn.engines.cuda.cublas import BlasProducts
 from gpunn.engines.cuda.kernel import call_each
 from gpunn.engines.cuda.ops import CupyOps, products_if_available
-from gpunn.engines.ops import Task
-from gpunn.engines.program import Update
-from gpunn.engines.recorder import Step
-from gpunn.layers.parameters import Array
-from gpunn.layers.steps import training_step
+from gpunn.engines.task import Task
+from gpunn.program.ops import Update
+from gpunn.program.parameters import Array
+from gpunn.program.steps import Step, training_step
 
 # Between two chances for Ctrl-C: a fraction of a second at a small card's rated speed.
 _FLOPS_PER_CALL = 4e11
@@ -38,7 +37,7 @@ class EagerGpu(GpuEngine):
         self._steps = task.steps
         self._collected = False  # whether the last submission ended by adding up the totals
 
-    def _products(self, task: Task) -> Products | None:
+    def _products(self, task: Task) -> BlasProducts | None:
         return products_if_available(task.stack)
 
     def run(self, first_step: int, n_steps: int) -> None:
@@ -54,5 +53,5 @@ class EagerGpu(GpuEngine):
         if ends_epoch:
             self.ops.collect_totals()
 
-    def _read_totals(self) -> Array:
+    def totals(self) -> Array:
         return self.ops.read_totals() if self._collected else self.ops.take_totals()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import cupy
@@ -10,9 +11,10 @@ import cupyx
 import numpy as np
 
 from gpunn.data.arrays import is_sparse, on_host, row_chunks, to_host
-from gpunn.engines.cuda.kernel import Call, Kernel
-from gpunn.engines.ops import Epoch, Plan, Task, Walk
-from gpunn.layers.architecture import Array
+from gpunn.engines.cuda.kernel import Call, Kernel, call_each
+from gpunn.engines.task import Epoch, Task, Walk
+from gpunn.program.ops import Plan
+from gpunn.program.parameters import Array
 
 _WINDOW_BYTES = 64 << 20  # of each half: long enough for a copy to reach the link's speed
 
@@ -35,7 +37,26 @@ def upload(array: Any) -> Any:
 
 def read_back(array: Array) -> Array:
     """Through pinned memory, where the host waits once; a pageable copy waits by itself too."""
-    return array.get(out=cupyx.empty_like_pinned(array)).copy()
+    return array.get(out=cupyx.empty_pinned(array.shape, array.dtype)).copy()
+
+
+class FiniteWatch:
+    """Looks for NaN and infinity on the device. The answer is there once the stream has been waited for."""
+
+    _mark = cupy.ElementwiseKernel(
+        "T x", "raw bool found", "if (!isfinite(x)) found[0] = true", "gpunn_finite"
+    )
+
+    def __init__(self) -> None:
+        self._found, self._on_host = cupy.zeros(1, bool), cupyx.empty_pinned(1, bool)
+
+    def look_at(self, *arrays: Array) -> None:
+        for array in arrays:
+            self._mark(array, self._found)
+        self._found.get(out=self._on_host, blocking=False)
+
+    def saw_only_finite(self) -> bool:
+        return not self._on_host[0]
 
 
 class _DeviceCsr:
@@ -58,29 +79,60 @@ class DeviceFeed:
         self._walks = cupy.zeros((task.stack.models, len(Walk)), np.int64)
         row_lines, shuffle_lines, longest = task.order_lines
         self._rows = cupy.zeros((row_lines, longest), np.int32)
-        self._shuffles = cupy.zeros((shuffle_lines, longest), np.int32)
-        self._has_rows, self.longest_span = False, task.steps
-        self._resolve_order = self._bind_order(task)
+        self._shuffles = cupy.zeros((shuffle_lines, longest) if shuffle_lines else (1, 1), np.int32)
+        self._epoch: Epoch | None = None
+        self.longest_span = task.steps
+        self.calls = [self._bind_order(task)]
+        if task.row_weights is not None:
+            self.calls.append(self._bind_batch_weights(task))
 
     def _bind_order(self, task: Task) -> Call:
         """`Order.resolved` on the device; it also puts the cursor at the epoch's first step."""
-        kernel = Kernel("row_order", self.plan.dtype, "pack.cuh")
+        kernel = Kernel("row_order", self.plan.dtype, "pack.cuh", "dropout.cuh", "shuffle.cuh")
         kernel.reads(rows=self._rows, shuffles=self._shuffles, walks=self._walks, longest=self._rows.shape[1])
+        kernel.reads(is_keyed=np.bool_(not task.order_lines[1]))
         kernel.divides_by(M=task.stack.models, batch=task.batch)
         kernel.writes(order=self.order, cursor=self.cursor)
-        body = """
+        weighing = ""
+        if task.row_weights is not None:
+            kernel.reads(row_weights=upload(task.row_weights.astype(self.weights.dtype)))
+            kernel.writes(weights=self.weights)
+            weighing = "weights[i] = at < 0 ? 0 : row_weights[at];"
+        body = f"""
             const long long line = quotient(i, batch_reciprocal), step = quotient(line, M_reciprocal);
             const long long model = line - step * M, place = i + (step - line) * batch;
-            const long long* walk = &walks[model * WALK_COLUMNS];
-            int row = -1;
-            if (place < walk[WALK_COUNT]) {
-                const long long position = (walk[WALK_STRIDE] * place + walk[WALK_SHIFT]) % walk[WALK_COUNT];
-                row = rows[walk[WALK_ROWS] * longest + shuffles[walk[WALK_SHUFFLE] * longest + position]];
-            }
-            order[i] = row;
+            const long long *walk = &walks[model * WALK_COLUMNS], count = walk[WALK_COUNT];
+            long long at = -1;
+            if (place < count && is_keyed) {{
+                at = walk[WALK_ROWS] * longest + permuted(place, walk[WALK_KEY], count);
+            }} else if (place < count) {{
+                const long long position = (walk[WALK_STRIDE] * place + walk[WALK_SHIFT]) % count;
+                at = walk[WALK_ROWS] * longest + shuffles[walk[WALK_SHUFFLE] * longest + position];
+            }}
+            order[i] = at < 0 ? -1 : rows[at];
+            {weighing}
             if (i == 0) cursor[0] = 0;
         """
         return kernel.elementwise(body, self.order.size)
+
+    def _bind_batch_weights(self, task: Task) -> Call:
+        """A block adds up one batch's weights, and puts the sum into the plan in the place of its rows."""
+        kernel = Kernel("batch_weights", self.plan.dtype, "team.cuh")
+        kernel.reads(weights=self.weights, batch=task.batch)
+        kernel.writes(plan=self.plan)
+        body = """
+            const BlockTeam<1, 32> team;
+            const long long line = (long long)blockIdx.x * gridDim.y + blockIdx.y;
+            double sum = 0;
+            for (long long j = team.lane; j < batch; j += team.lanes) sum += weights[line * batch + j];
+            sum = team.sum(sum);
+            double* planned = &plan[line * PLAN_COLUMNS];
+            if (team.lane == 0 && planned[PLAN_INVERSE_BATCH_WEIGHT] != 0) {
+                planned[PLAN_LOSS_WEIGHT] = 1 / (planned[PLAN_INVERSE_BATCH_WEIGHT] * sum);
+                planned[PLAN_INVERSE_BATCH_WEIGHT] = 1 / sum;
+            }
+        """
+        return kernel.raw(body, (task.steps, task.stack.models), 32)
 
     def _allocate(self, task: Task, window: int) -> None:
         models = task.stack.models
@@ -89,19 +141,22 @@ class DeviceFeed:
         self.weights = cupy.zeros((window, models, task.batch) if self.weighted else 1, task.stack.dtype)
 
     def start_epoch(self, epoch: Epoch) -> None:
+        if epoch is self._epoch:  # validation runs the same one each time
+            return
         order = epoch.order
-        if not self._has_rows:  # they hold for a whole fit
+        if self._epoch is None:  # they hold for a whole fit
             self._rows.set(order.rows)
-            self._has_rows = True
-        self._shuffles.set(order.shuffles)
+        if len(order.shuffles):
+            self._shuffles.set(order.shuffles)
         self._walks.set(order.walks)
         self.plan.set(epoch.plan)
-        if self.weighted:
+        if epoch.weights is not None:
             self.weights.set(epoch.weights.astype(self.weights.dtype))
+        self._epoch = epoch
 
     def rewind(self) -> None:
         """The device's part of starting an epoch; a graph may hold it."""
-        self._resolve_order()
+        call_each(self.calls)
 
     def spans(self, first_step: int, n_steps: int) -> Iterator[tuple[int, int]]:
         """The same steps in runs whose data is there when the caller submits them."""
@@ -129,6 +184,7 @@ class StreamedFeed(DeviceFeed):
             w.reshape(2, self.longest_span * rows, -1) for w in (*self.X, self.targets, self.weights)
         ]
         self._pinned = [cupyx.empty_pinned(window.shape, window.dtype) for window in self._windows]
+        self.calls = [partial(self.cursor.fill, 0)]
         self._copier = cupy.cuda.Stream(non_blocking=True)
         self._copied, self._used = ([cupy.cuda.Event(disable_timing=True) for _ in "01"] for _ in "01")
 
@@ -138,9 +194,6 @@ class StreamedFeed(DeviceFeed):
         self.plan.set(epoch.plan)
         for used in self._used:
             used.record()
-
-    def rewind(self) -> None:
-        self.cursor.fill(0)
 
     def spans(self, first_step: int, n_steps: int) -> Iterator[tuple[int, int]]:
         step, end = first_step, first_step + n_steps

@@ -8,8 +8,8 @@ import numpy as np
 from gpunn.engines.cuda.buffers import ROW_GROUP, Buffers
 from gpunn.engines.cuda.feed import DeviceFeed
 from gpunn.engines.cuda.kernel import Call, Kernel
-from gpunn.engines.ops import Plan
-from gpunn.layers.parameters import Array
+from gpunn.program.ops import Plan
+from gpunn.program.parameters import Array
 
 
 def bind_gather(feed: DeviceFeed, buffers: Buffers) -> Call:

@@ -10,13 +10,13 @@ from itertools import chain
 
 from gpunn.engines.cuda.branch import calls_with_branch
 from gpunn.engines.cuda.capture import Graphs, graph_spans, in_whole_graphs
-from gpunn.engines.cuda.cublas import Products
+from gpunn.engines.cuda.cublas import BlasProducts
 from gpunn.engines.cuda.eager import EagerGpu
-from gpunn.engines.ops import Task
-from gpunn.engines.program import AllReduce
+from gpunn.engines.task import Task
+from gpunn.program.ops import AllReduce
 
 
-class Graph(EagerGpu):
+class GraphEngine(EagerGpu):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self.steps_per_call = in_whole_graphs(self.steps_per_call)
@@ -29,8 +29,8 @@ class Graph(EagerGpu):
         # Compile and run everything once, so that a failure comes early. With no plan yet, no model moves.
         super()._submit(1, True, True)
 
-    def _products(self, task: Task) -> Products:
-        return Products(task.stack.precision)
+    def _products(self, task: Task) -> BlasProducts:
+        return BlasProducts(task.stack.precision)
 
     def _submit(self, n_steps: int, begins_epoch: bool, ends_epoch: bool) -> None:
         if not self._all_reduce:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 
 from gpunn.engines.cuda.source import C_TYPES, source
-from gpunn.layers.parameters import Array
+from gpunn.program.parameters import Array
 
 Call: TypeAlias = Callable[[], object]
 
@@ -23,10 +23,22 @@ def call_each(calls: Iterable[Call]) -> None:
         call()
 
 
+class Launch(partial[object]):
+    """A kernel with its arguments."""
+
+    key: Hashable  # of its machine code
+    compile: Call
+
+
+def launch_compilers(calls: Iterable[Call]) -> dict[Hashable, Call]:
+    """For `compile_all`."""
+    return {call.key: call.compile for call in calls if isinstance(call, Launch)}
+
+
 class Kernel:
     """Gathers a kernel's arguments and preamble. In its body each array is indexed flat, under its name.
 
-    T is the type that numbers are worked on in. Nothing is compiled before the first call.
+    T is the type that numbers are worked on in. It is compiled by `compile_all`, or at its first call.
     """
 
     def __init__(self, name: str, dtype: np.dtype[Any], *files: str) -> None:
@@ -60,7 +72,12 @@ class Kernel:
             for side in (self._inputs, self._outputs)
         )
         kernel = _elementwise_kernel(inputs, outputs, body, self._name, self.preamble)
-        return partial(kernel, *self._inputs.values(), *self._outputs.values(), size=size)
+        arguments = *self._inputs.values(), *self._outputs.values()
+        launch = Launch(kernel, np.False_, *arguments, size=size)
+        launch.key = kernel, *((array.ndim, array.flags.c_contiguous) for array in arguments)
+        # CuPy compiles such a kernel only when it is launched, so it is launched with nothing to do.
+        launch.compile = partial(kernel, np.True_, *arguments, size=1)
+        return launch
 
     def raw(self, body: str, grid: tuple[int, int], threads: int) -> Call:
         """A RawKernel, whose body sees its block: for sums that a block's threads share."""
@@ -72,7 +89,9 @@ class Kernel:
         header = "#include <cuda_bf16.h>\n" if C_TYPES["bfloat16"] in parameters else ""
         signature = f'extern "C" __global__ void __launch_bounds__({threads}) {self._name}({parameters})'
         kernel = _raw_kernel(f"{header}{self.preamble}{signature} {{{body}}}\n", self._name)
-        return partial(kernel, grid, (threads,), tuple(arguments.values()))
+        launch = Launch(kernel, grid, (threads,), tuple(arguments.values()))
+        launch.key, launch.compile = kernel, kernel.compile
+        return launch
 
 
 def _is_array(value: Any) -> bool:
@@ -81,7 +100,8 @@ def _is_array(value: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _elementwise_kernel(inputs: str, outputs: str, body: str, name: str, preamble: str) -> Any:
-    return cupy.ElementwiseKernel(inputs, outputs, body, name, preamble=preamble)
+    options = {"preamble": preamble, "loop_prep": "if (is_idle) return"}
+    return cupy.ElementwiseKernel(f"bool is_idle, {inputs}", outputs, body, name, **options)
 
 
 @lru_cache(maxsize=1024)

@@ -7,9 +7,8 @@ import numpy as np
 
 from gpunn.engines.cuda.buffers import ROW_GROUP, Buffers
 from gpunn.engines.cuda.kernel import Call, Kernel
-from gpunn.engines.ops import Total
-from gpunn.engines.program import SoftmaxLoss
-from gpunn.layers.parameters import Array
+from gpunn.program.ops import SoftmaxLoss, Total
+from gpunn.program.parameters import Array
 
 SUM_THREADS = 256
 _FEW_OUTPUTS = 32  # up to here one thread takes a whole row

@@ -13,7 +13,9 @@ import numpy as np
 
 from gpunn.engines.cuda.buffers import Buffers, Strided
 from gpunn.engines.cuda.kernel import Call, Kernel
-from gpunn.engines.program import (
+from gpunn.program.formulas.printers.cuda import device_function
+from gpunn.program.layers import dropout
+from gpunn.program.ops import (
     Constant,
     DropoutMask,
     Map,
@@ -24,8 +26,6 @@ from gpunn.engines.program import (
     Value,
     Vector,
 )
-from gpunn.formulas.printers.cuda import device_function
-from gpunn.layers import dropout
 
 _SUM_PACKS, _SUM_LANES = 4, 32  # a block that sums over units: its packs along the rows, and threads for each
 

@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 from functools import cached_property, partial
+from itertools import chain
 
 import cupy
 
-from gpunn.engines import program as op_types
 from gpunn.engines.cuda.biases import sum_biases_in_maps
 from gpunn.engines.cuda.buffers import Buffers
-from gpunn.engines.cuda.cublas import Products
+from gpunn.engines.cuda.compiling import compile_all
+from gpunn.engines.cuda.cublas import BlasProducts
 from gpunn.engines.cuda.feed import DeviceFeed, read_back
 from gpunn.engines.cuda.gather import bind_gather
-from gpunn.engines.cuda.kernel import Call, call_each
+from gpunn.engines.cuda.grid import TableGradient, bind_lookup
+from gpunn.engines.cuda.kernel import Call, call_each, launch_compilers
 from gpunn.engines.cuda.losses import bind_softmax, bind_totals
 from gpunn.engines.cuda.maps import bind_map
 from gpunn.engines.cuda.update import bind_update
-from gpunn.engines.ops import Stack
-from gpunn.engines.program import Op, OuterProduct, Style, Value
-from gpunn.engines.recorder import Step, record
 from gpunn.errors import warn
-from gpunn.layers.parameters import Array
+from gpunn.program import ops as op_types
+from gpunn.program.ops import Op, OuterProduct, Style, Value
+from gpunn.program.parameters import Array
+from gpunn.program.stack import Stack
+from gpunn.program.steps import Step, record
 
 
-def products_if_available(stack: Stack) -> Products | None:
+def products_if_available(stack: Stack) -> BlasProducts | None:
     """Our binding where it loads: CuPy's own handle is destroyed with its thread, which breaks captures."""
     try:
-        return Products(stack.precision)
+        return BlasProducts(stack.precision)
     except (OSError, AttributeError, RuntimeError) as error:
         if stack.models > 1 or stack.precision != stack.dtype.name:
             slower = f"products run in {stack.dtype}, a model at a time"
@@ -34,7 +37,7 @@ def products_if_available(stack: Stack) -> Products | None:
         return None
 
 
-def _bind_product(products: Products | None, a: Array, b: Array, out: Array) -> list[Call]:
+def _bind_product(products: BlasProducts | None, a: Array, b: Array, out: Array) -> list[Call]:
     """out = a @ b for each model."""
     if products:
         return [products.record(a, b, out)]
@@ -46,7 +49,7 @@ class CupyOps:
     """A GPU's `Runner`. A feed lets it gather. With no `products`, CuPy multiplies."""
 
     def __init__(
-        self, stack: Stack, batch: int, products: Products | None, feed: DeviceFeed | None = None
+        self, stack: Stack, batch: int, products: BlasProducts | None, feed: DeviceFeed | None = None
     ) -> None:
         self.stack, self.batch, self._products, self._feed = stack, batch, products, feed
 
@@ -59,6 +62,8 @@ class CupyOps:
         self._buffers = Buffers(self.program, stack, self.batch, precision)
         self._theta = stack.layout.views(self._buffers.operands)
         self.calls = [self._bind_op(op) for op in self.program.ops]  # they keep alive all that a graph uses
+        for_epochs = [*self._feed.calls, self._totals[0]] if self._feed else []
+        compile_all(launch_compilers(chain(for_epochs, *self.calls)))
 
     def array(self, value: Value) -> Array:
         return self._buffers.view(value)
@@ -66,6 +71,10 @@ class CupyOps:
     @property
     def flat_gradient(self) -> Array:
         return self._buffers.gradient
+
+    @cached_property
+    def _gradients(self) -> list[Array]:
+        return self.stack.layout.views(self.flat_gradient)
 
     def _bind_op(self, op: Op) -> list[Call]:
         buffers, feed = self._buffers, self._feed
@@ -82,6 +91,10 @@ class CupyOps:
                 return _bind_product(self._products, weights.mT, buffers.padded(delta), error)
             case OuterProduct():
                 return self.bind_outer_product(op, self._products)
+            case op_types.Lookup():
+                return [bind_lookup(op, buffers)]
+            case op_types.ScatterAdd():
+                return TableGradient(op, buffers).calls(self.program.update)
             case op_types.Map():
                 return [bind_map(op, buffers)]
             case op_types.SoftmaxLoss():
@@ -95,14 +108,16 @@ class CupyOps:
                 return bind_update(op, buffers, feed.cursor)
         raise ValueError(f"{type(op).__name__} can only run in an engine, which has the data.")
 
-    def bind_outer_product(self, op: OuterProduct, products: Products | None) -> list[Call]:
+    def bind_outer_product(self, op: OuterProduct, products: BlasProducts | None) -> list[Call]:
         """The gradient is stored transposed, so this is [1; h] δᵀ."""
-        buffers, gradient = self._buffers, self.stack.layout.views(self.flat_gradient)[op.parameter].mT
+        buffers, gradient = self._buffers, self._gradients[op.parameter].mT
         h = buffers.with_ones(op.h)
         if op.parameter in self._summed_biases:
             h = buffers.padded(op.h)
             gradient = gradient[:, 1 : 1 + h.shape[1]]
-        return _bind_product(products, h, buffers.padded(op.delta).mT, gradient)
+        out = cupy.zeros(gradient.shape, gradient.dtype) if op.adds else gradient
+        calls = _bind_product(products, h, buffers.padded(op.delta).mT, out)
+        return [*calls, partial(cupy.add, gradient, out, gradient)] if op.adds else calls
 
     def replay(self, first_op: int = 0) -> None:
         for calls in self.calls[first_op:]:

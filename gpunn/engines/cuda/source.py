@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from gpunn.engines.ops import Plan, Setting, Total, Walk
+from gpunn.engines.task import Walk
+from gpunn.program.ops import Plan, Setting, Total
 
 _PACKAGE = Path(__file__).parents[2]
 _FOLDER = _PACKAGE / "_kernels" if (_PACKAGE / "_kernels").is_dir() else _PACKAGE.parent / "kernels"
@@ -26,3 +28,15 @@ def _columns() -> str:
 def source(*files: str) -> str:
     """Joined as text rather than included, so that CuPy's cache sees every change."""
     return _columns() + "\n".join((_FOLDER / name).read_text(encoding="utf-8") for name in files)
+
+
+def template(name: str, *arguments: object) -> str:
+    return f"{name}<{', '.join(str(a).lower() if isinstance(a, bool) else str(a) for a in arguments)}>"
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def struct(name: str, members: Iterable[str]) -> str:
+    return "\n".join([f"struct {name} {{", *indented(members), "};\n"])

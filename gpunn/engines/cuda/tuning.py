@@ -1,16 +1,36 @@
-"""The costs that `gpunn tune` measured on a model of GPU, kept in the user's cache for `auto` to read."""
+"""The sizes at which `auto` changes device or engine. `gpunn tune` measures them for the user's machine."""
 
 from __future__ import annotations
 
 import json
 import math
 import re
-from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
 from functools import cache as remembered
 from pathlib import Path
 
-import gpunn
 from gpunn import cache
+
+# Below these values of `max_time`, starting CUDA, or compiling `fused`, would take much of the fit's time.
+_SECONDS_FOR_GPU = 5
+SECONDS_FOR_FUSED = 10
+
+_FILE = "thresholds-1.json"  # raise the number when a change to the kernels moves the thresholds
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """The defaults are estimates, which no card has checked. Flops are those of `engines.base.step_flops`."""
+
+    gpu_flops: float = 1e11  # in a whole fit: a smaller one ends on the CPU before a GPU has started
+    gpu_step_flops: float = 1e6  # in a step of the whole stack: the CPU takes a smaller step faster
+    fused_steps: float = 2e4  # in a whole fit: fewer do not win back the time that compiling takes
+    block_flops: float = 1e6  # in one model's step: up to here, one block is faster than the spread form
+    block_models: float = 32  # and so it is for a stack of at least this many models
+    spread_flops: float = 1e9  # in a step of the whole stack: up to here, the spread form beats `graph`
+
+
+_ESTIMATES = Thresholds()
 
 
 def gpu_name() -> str:
@@ -19,38 +39,55 @@ def gpu_name() -> str:
     return str(cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode())
 
 
-def _file_name() -> str:
-    """Another version of gpunn has other kernels, and a part of a GPU has fewer multiprocessors."""
+@remembered
+def _key(index: int) -> str:
+    """A part of a GPU has the whole one's name, but fewer multiprocessors."""
     import cupy
 
-    multiprocessors = cupy.cuda.Device().attributes["MultiProcessorCount"]
-    name = "-".join(re.findall(r"\w+", gpu_name()))
-    return f"tuning/{gpunn.__version__}/{name}-{multiprocessors}.json"
+    multiprocessors = cupy.cuda.Device(index).attributes["MultiProcessorCount"]
+    return "-".join([*re.findall(r"\w+", gpu_name()), str(multiprocessors)])
+
+
+def _current_key() -> str:
+    import cupy
+
+    return _key(cupy.cuda.Device().id)
 
 
 def path() -> Path:
-    return cache.folder() / _file_name()
-
-
-def store_costs(costs: Mapping[str, float]) -> bool:
-    """Whether they could be written."""
-    _stored.cache_clear()
-    return cache.write(_file_name(), json.dumps(costs, indent=1).encode())
+    return cache.folder() / _FILE
 
 
 @remembered
-def _stored(index: int) -> dict[str, float] | None:
+def _stored() -> dict[str, Thresholds]:
+    """By model of GPU, read once in a process. A damaged file counts as none."""
     try:
-        costs = json.loads(cache.read(_file_name()) or b"null")
-    except ValueError:
-        return None
-    if not isinstance(costs, dict) or not costs:
-        return None
-    return costs if all(isinstance(cost, float) and 0 < cost < math.inf for cost in costs.values()) else None
+        found = {gpu: Thresholds(**own) for gpu, own in json.loads(cache.read(_FILE) or b"{}").items()}
+        values = [getattr(one, field.name) for one in found.values() for field in fields(one)]
+        return found if all(0 <= value < math.inf for value in values) else {}
+    except (ValueError, TypeError, AttributeError):
+        return {}
 
 
-def stored_costs() -> dict[str, float] | None:
-    """Those of the current GPU, read once in a process. None if there are none, or the file is damaged."""
-    import cupy
+def store(thresholds: Thresholds) -> bool:
+    """For the current GPU. Returns whether they could be written."""
+    every = _stored() | {_current_key(): thresholds}
+    _stored.cache_clear()
+    return cache.write(_FILE, json.dumps({gpu: asdict(own) for gpu, own in every.items()}, indent=1).encode())
 
-    return _stored(cupy.cuda.Device().id)
+
+def is_tuned() -> bool:
+    return _current_key() in _stored()
+
+
+def thresholds() -> Thresholds:
+    """Those of the current GPU."""
+    return _stored().get(_current_key(), _ESTIMATES)
+
+
+def is_worth_a_gpu(flops: float, step_flops: float = math.inf, max_time: float = math.inf) -> bool:
+    """Asking for a GPU's name would start CUDA, so the work must be worth each GPU that was tuned here."""
+    return max_time >= _SECONDS_FOR_GPU and all(
+        flops >= limits.gpu_flops and step_flops >= limits.gpu_step_flops
+        for limits in _stored().values() or [_ESTIMATES]
+    )

@@ -8,18 +8,17 @@ import numpy as np
 from gpunn.engines.cuda.buffers import PACK_BYTES, Buffers
 from gpunn.engines.cuda.kernel import Call, Kernel
 from gpunn.engines.cuda.losses import SUM_THREADS, parts_of_sum
-from gpunn.engines.ops import Plan, Total
-from gpunn.engines.program import Update
-from gpunn.formulas.printers.cuda import device_function
-from gpunn.layers.parameters import Array
+from gpunn.program.formulas.printers.cuda import device_function
+from gpunn.program.ops import Plan, Total, Update
+from gpunn.program.parameters import Array
+from gpunn.program.stack import Stack
 
 
 def bind_update(op: Update, buffers: Buffers, cursor: Array) -> list[Call]:
     """It also moves the cursor on to the next step."""
     stack, pack = buffers.stack, PACK_BYTES // buffers.stack.dtype.itemsize
     rates, decays = _segments_by_pack(buffers, pack)
-    with np.errstate(over="ignore"):  # a huge limit on the norm is as good as none
-        settings = cupy.asarray(stack.settings.astype(stack.dtype, order="C"))
+    settings = settings_on_device(stack)
     shared = {"gradient": buffers.gradient, "decays": cupy.asarray(decays), "settings": settings}
     norm_parts = cupy.zeros((stack.models, parts_of_sum(stack.layout.size)))
 
@@ -28,7 +27,7 @@ def bind_update(op: Update, buffers: Buffers, cursor: Array) -> list[Call]:
     kernel.compiles_in(N=pack, MOMENTS=op.moments, PENALISED=op.penalised, CLIPPED=op.clipped)
     kernel.compiles_in(HAS_FROZEN=not rates.all(), COPIES=buffers.operand_type != stack.dtype)
     kernel.reads(**shared, rates=cupy.asarray(rates), now=buffers.now, M=stack.models, packs=len(rates))
-    kernel.reads(norm_parts=norm_parts, parts=np.int32(norm_parts.shape[1]))
+    kernel.reads(P=stack.layout.size, norm_parts=norm_parts, parts=np.int32(norm_parts.shape[1]))
     kernel.divides_by(threads=buffers.update_threads)
     kernel.writes(parameters=stack.parameters, moments=stack.moments, operands=buffers.operands)
     kernel.writes(squares=buffers.running[Total.SQUARES], cursor=cursor)
@@ -36,10 +35,23 @@ def bind_update(op: Update, buffers: Buffers, cursor: Array) -> list[Call]:
     return [_bind_norm(buffers, shared, pack, norm_parts), update] if op.clipped else [update]
 
 
+def settings_on_device(stack: Stack) -> Array:
+    with np.errstate(over="ignore"):  # a huge limit on the norm is as good as none
+        return cupy.asarray(stack.settings.astype(stack.dtype, order="C"))
+
+
+def rule_columns(op: Update) -> list[str]:
+    """The op's columns, in a kernel that has a model's lines `plan` and `setting`."""
+    return [
+        f"plan[PLAN_{c.name}]" if isinstance(c, Plan) else f"setting[SETTING_{c.name}]" for c in op.columns
+    ]
+
+
 def _segments_by_pack(buffers: Buffers, pack: int) -> tuple[Array, Array]:
     """Each pack's rate, and whether it decays. Segments start and end on whole packs."""
     layout = buffers.stack.layout
-    rates, decays = np.zeros(layout.size // pack, buffers.stack.dtype), np.zeros(layout.size // pack, bool)
+    count = layout.dense_size // pack
+    rates, decays = np.zeros(count, buffers.stack.dtype), np.zeros(count, bool)
     for segment in layout.segments:
         packs = slice(segment.start // pack, segment.stop // pack)
         rates[packs], decays[packs] = segment.rate, segment.decays
@@ -49,14 +61,11 @@ def _segments_by_pack(buffers: Buffers, pack: int) -> tuple[Array, Array]:
 def _body(op: Update) -> str:
     moments = [f"moment[{n}][k]" for n in range(op.moments)]
     columns = [f"column[{n}]" for n in range(len(op.columns))]
-    sources = [
-        f"plan[PLAN_{c.name}]" if isinstance(c, Plan) else f"setting[SETTING_{c.name}]" for c in op.columns
-    ]
     return f"""
         if (i == 0) cursor[0] += 1;
         const long long model = quotient(i, threads_reciprocal);
         const T *plan = &now[model * PLAN_COLUMNS], *setting = &settings[model * SETTING_COLUMNS];
-        const T column[] = {{{", ".join(sources)}}}, penalty = setting[SETTING_PENALTY];
+        const T column[] = {{{", ".join(rule_columns(op))}}}, penalty = setting[SETTING_PENALTY];
         T scale = plan[PLAN_INVERSE_BATCH_WEIGHT], sum = 0;
         if (scale == 0) continue;
         if (CLIPPED) {{
@@ -69,10 +78,10 @@ def _body(op: Update) -> str:
         for (long long pack = i - model * threads; pack < packs; pack += threads) {{
             const T rate = rates[pack];
             if (HAS_FROZEN && rate == 0) continue;
-            const long long at = (model * packs + pack) * N;
+            const long long at = model * P + pack * N;
             const auto summed = load<T, N>(&gradient[at]);
             Pack<T, N> theta = load<T, N>(&parameters[at]), moment[MOMENTS];
-            for (int n = 0; n < MOMENTS; ++n) moment[n] = load<T, N>(&moments[n * M * packs * N + at]);
+            for (int n = 0; n < MOMENTS; ++n) moment[n] = load<T, N>(&moments[n * M * P + at]);
             const bool is_weight = decays[pack];
             #pragma unroll
             for (int k = 0; k < N; ++k) {{
@@ -82,7 +91,7 @@ def _body(op: Update) -> str:
                 rule(theta[k], weight, g, rate, {", ".join([*moments, *columns, "theta[k]", *moments])});
             }}
             store(&parameters[at], theta);
-            for (int n = 0; n < MOMENTS; ++n) store(&moments[n * M * packs * N + at], moment[n]);
+            for (int n = 0; n < MOMENTS; ++n) store(&moments[n * M * P + at], moment[n]);
             if (COPIES) store(&operands[at], theta);
         }}
         if (PENALISED) squares[i] += plan[PLAN_LOSS_WEIGHT] * sum;

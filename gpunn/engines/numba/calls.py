@@ -13,7 +13,7 @@ from gpunn.engines.numba.machine import BLOCK_WIDTH, VECTOR_BYTES
 from gpunn.engines.numba.records import CACHE_LINE, PACKED_ROWS, TILE, TILE_ROWS
 from gpunn.engines.numba.sources import hand_written
 from gpunn.engines.numpy.calls import aligned_zeros
-from gpunn.layers.parameters import Array
+from gpunn.program.parameters import Array
 
 # The cycles that a line of a tile takes, by the registers across it. Only AVX-512 has enough for four.
 _TILE_CYCLES = {4: 12, 2: 6, 1: 4} if VECTOR_BYTES == 64 else {2: 6, 1: 4}
@@ -40,7 +40,7 @@ class Matrix(NamedTuple):
     across: int
     is_parameter: bool = False  # each model has its own
 
-    def turned(self) -> Matrix:
+    def transposed(self) -> Matrix:
         return Matrix(self.address, self.columns, self.rows, self.across, self.down, self.is_parameter)
 
     def part(self, first_row: int, rows: int) -> Matrix:
@@ -70,14 +70,14 @@ class Memory:
     def zeros(self, count: int, dtype: Any = None) -> int:
         return self.hold(aligned_zeros((count,), dtype or self.dtype))
 
-    def matrix(self, rows: int, columns: int, has_ones: bool = False) -> Matrix:
+    def matrix(self, rows: int, columns: int, has_ones: bool = False, one: float = 1.0) -> Matrix:
         """With room for whole tiles, and with `has_ones` a row of ones before the first."""
         size = self.dtype.itemsize
         # An odd number of cache lines, so that the rows spread over the cache's sets.
         pitch = round_up(round_up(columns, TILE) * size, CACHE_LINE) | CACHE_LINE
         array = aligned_zeros(((pitch * (1 + round_up(rows, TILE)) + _WIDEST_TILE) // size,), self.dtype)
         if has_ones:
-            array[: pitch // size] = 1
+            array[: pitch // size] = one
         return Matrix(self.hold(array) + pitch, rows, columns, pitch, size)
 
 

@@ -28,6 +28,7 @@ from gpunn import cache as files
 from gpunn.engines.numba import machine
 from gpunn.errors import is_watched
 
+_FOLDER = "compiled"  # in the cache
 _QUIET_SECONDS = 1.0
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _SETTINGS_THAT_CHANGE_CODE = ("NUMBA_OPT", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_DEBUGINFO")
@@ -52,13 +53,13 @@ def load(sources: Iterable[str]) -> dict[str, int]:
         with _notice_if_slow():
             for source in missing:
                 code = _compile(source)
-                files.write(f"cpu/{_name(source)}", _checksum(_name(source), code) + code)
+                files.write(f"{_FOLDER}/{_name(source)}", _checksum(_name(source), code) + code)
                 _link(source, code)
     return {source: _addresses[source] for source in wanted}
 
 
 def as_function(address: int) -> Callable[[int, int], None]:
-    """An op, for Python to call. It lets go of the GIL while it runs."""
+    """An op, for Python to call. It releases the GIL while it runs."""
     unused = (ctypes.c_int64 * 2)()
     return partial(_Op(address), unused, unused)
 
@@ -84,7 +85,7 @@ def _checksum(name: str, code: bytes) -> bytes:
 
 
 def _read(name: str) -> bytes | None:
-    stored = files.read(f"cpu/{name}") or b""
+    stored = files.read(f"{_FOLDER}/{name}") or b""
     checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
     return code if checksum == _checksum(name, code) else None
 
@@ -133,7 +134,10 @@ def _link(source: str, code: bytes) -> None:
 def _tell() -> None:
     global _has_told
     _has_told = True
-    print("gpunn is compiling this model's steps for your CPU; later fits reuse them.", file=sys.stderr)
+    outlook = "Later fits reuse them."
+    if obstacle := files.obstacle(_FOLDER):
+        outlook = f"They cannot be cached ({obstacle}). Set GPUNN_CACHE_DIR to a folder that is yours alone."
+    print(f"gpunn is compiling this model's steps for your CPU. {outlook}", file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -20,12 +20,12 @@ from gpunn.engines.numba.records import LINE, WALK
 from gpunn.engines.numba.shard import Shard
 from gpunn.engines.numba.sources import hand_written
 from gpunn.engines.numpy.calls import aligned_zeros
-from gpunn.engines.ops import Epoch, Plan, Task, Total
-from gpunn.engines.program import AllReduce, Style
-from gpunn.engines.recorder import Step, record
+from gpunn.engines.task import Epoch, Order, Task, Walk
 from gpunn.engines.threads import thread_count
-from gpunn.layers import steps
-from gpunn.layers.parameters import Array
+from gpunn.program import steps
+from gpunn.program.ops import AllReduce, Plan, Style, Total
+from gpunn.program.parameters import Array
+from gpunn.program.steps import Step, record
 
 # A sine is not kept: its cosine comes with it for nothing.
 STYLE = Style(
@@ -65,6 +65,10 @@ class Compiled(Engine):
 
         program = record(step, stack, STYLE)
         self._reduces = AllReduce() in program.ops
+        self._results: Array = None
+        if program.results:
+            shape = stack.models, program.results[0].units, task.steps * task.batch
+            self._results = np.empty(shape, stack.dtype)
         lists = []
         for _ in range(self._workers // parts):  # the models that are worked on at a time
             team = [
@@ -72,6 +76,8 @@ class Compiled(Engine):
                 for rows in _shard_rows(task.batch, shards)
             ]
             phases = Phases(task, program, team, parts, self._memory, address(self._totals))
+            if program.results:
+                phases.end_rows_with([shard.write_result(self._results) for shard in team])
             lists += [calls for part in range(parts) for calls in phases.of(part)]
         self._gradient, self._phases = team[0].gradient, len(lists) // self._workers
         walk = hand_written("walk", "walk_models" if parts == 1 else "walk_parts")
@@ -156,3 +162,27 @@ class Compiled(Engine):
         if self._pool:
             self._pool.shutdown()
             self._pool = None
+
+    @classmethod
+    def for_prediction(cls, task: Task, step: Step) -> CompiledPass:
+        return CompiledPass(cls(task, steps.Gathered(step)), task)
+
+
+class CompiledPass:
+    """Predicts one chunk of the task's X after another, each as an epoch."""
+
+    def __init__(self, engine: Compiled, task: Task) -> None:
+        self._engine, self._task, self._count = engine, task, 0
+        self.close = engine.close
+
+    def run(self, x: Array) -> Array:
+        task, engine = self._task, self._engine
+        if len(x) != self._count:
+            self._count, rows = len(x), np.arange(len(x), dtype=np.int32)[None]
+            walks = np.zeros((task.stack.models, len(Walk)), np.int64)
+            walks[:, Walk.COUNT], walks[:, Walk.STRIDE] = len(x), 1
+            order = Order(rows, rows, walks, task.steps, task.batch)
+            engine.start_epoch(Epoch(order, np.ones((task.steps, task.stack.models, len(Plan)))))
+        engine._feed.move_to(x)
+        engine.run(0, -(-len(x) // task.batch))
+        return engine._results[:, :, : len(x)]

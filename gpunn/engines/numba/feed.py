@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from gpunn.data.arrays import is_sparse
+from gpunn.data.rows import Dataset
 from gpunn.engines.numba.calls import address
 from gpunn.engines.numba.records import EPOCH, SOURCE
 from gpunn.engines.numba.rules import is_plain_number
-from gpunn.engines.ops import Dataset, Epoch
-from gpunn.layers.parameters import Array
+from gpunn.engines.task import Epoch
+from gpunn.program.parameters import Array
 
 TARGETS, VALUES, INDICES, STARTS = range(4)  # the sources; only a sparse X has the last two
 
@@ -48,6 +49,10 @@ class Feed:
         weights = None if epoch.weights is None else np.ascontiguousarray(epoch.weights, np.float64)
         self._held_epoch = epoch.order.resolved, weights
         self._epoch[0] = tuple(map(address, self._held_epoch))
+
+    def move_to(self, X: Array) -> None:
+        """Read these rows, which are a slice of the data's own."""
+        self._sources["address"][VALUES] = address(X)
 
     def source(self, number: int) -> int:
         return address(self._sources) + number * SOURCE.itemsize

@@ -8,17 +8,18 @@ need the whole gradient before any update, so each adds a phase.
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from gpunn.engines.numba import records, sources
+from gpunn.engines.numba import grid, records, sources
 from gpunn.engines.numba.calls import Call, Matrix, Memory, Products, address
 from gpunn.engines.numba.shard import Shard
-from gpunn.engines.ops import Setting, Task
-from gpunn.engines.program import AllReduce, OuterProduct, Program, Update
+from gpunn.engines.task import Task
+from gpunn.program.ops import AllReduce, OuterProduct, Program, ScatterAdd, Setting, Update
 
 _BLOCK_BYTES = 1 << 16  # of a gradient that is made and used while it is in the cache
 _RESTREAMED_BYTES = 1 << 18  # a δᵀ that is larger costs more to read again for each block than that saves
@@ -43,11 +44,13 @@ class Phases:
         self._task, self._stack, self._program = task, task.stack, program
         self._shards, self._parts, self._memory, self._totals = shards, parts, memory, totals
         self._size = memory.dtype.itemsize
-        self._update = next((op for op in program.ops if isinstance(op, Update)), None)
+        self._update = program.update
         self._reduces = AllReduce() in program.ops
-        self._split = {
-            op.parameter: op for op in program.ops if isinstance(op, OuterProduct) and self._is_split(op)
-        }
+        products: dict[int, list[OuterProduct]] = {}  # by parameter
+        for op in program.ops:
+            if isinstance(op, OuterProduct):
+                products.setdefault(op.parameter, []).append(op)
+        self._split = {number: ops for number, ops in products.items() if all(map(self._is_split, ops))}
         self._first_phase = [self._row_calls(shard) for shard in shards]
 
     def _is_split(self, op: OuterProduct) -> bool:
@@ -65,9 +68,14 @@ class Phases:
         for op in self._program.ops:
             if isinstance(op, OuterProduct) and op.parameter in self._split:
                 calls.append(shard.turn_delta(op))
-            elif not isinstance(op, Update | AllReduce):
+            elif not isinstance(op, Update | AllReduce | ScatterAdd):
                 calls += shard.calls(op)
         return calls
+
+    def end_rows_with(self, calls: list[Call]) -> None:
+        """Add one call to each shard's first phase."""
+        for earlier, call in zip(self._first_phase, calls):
+            earlier.append(call)
 
     def of(self, part: int) -> list[list[Call]]:
         """One thread's calls, for each phase. An all-reduce comes after the second."""
@@ -76,13 +84,26 @@ class Phases:
             return [rows]
         pieces = list(self._pieces(part, waits=self._reduces or self._update.clipped))
         if not (self._reduces or self._update.clipped):
-            return [rows, [call for piece in pieces for call in piece.calls + self._updates(piece)]]
+            updates = [call for piece in pieces for call in piece.calls + self._updates(piece)]
+            return [rows, updates + self._table_updates(part, self._update)]
         sums = [call for piece in pieces for call in piece.calls]
         updates = [call for piece in pieces for call in self._updates(piece)]
         if not self._update.clipped:
             return [rows, sums, updates]
         measures = self._measures(pieces)
         return [rows, sums, measures, updates] if self._reduces else [rows, sums + measures, updates]
+
+    def _table_updates(self, part: int, update: Update) -> list[Call]:
+        """The threads take a grid's levels in turn, since the finer ones cost more."""
+        calls = []
+        for op in self._program.ops:
+            if isinstance(op, ScatterAdd):
+                errors = [shard.errors(op) for shard in self._shards]
+                updates = grid.LevelUpdates(op, update, errors, self._stack, self._memory)
+                calls += [
+                    call for level in range(part, op.grid.levels, self._parts) for call in updates.of(level)
+                ]
+        return calls
 
     def _pieces(self, part: int, waits: bool) -> Iterator[_Piece]:
         """This thread's share of each parameter. If the update `waits`, their gradients must last."""
@@ -91,7 +112,7 @@ class Phases:
         own = self._shards[part if has_rows and not self._reduces else 0]
         products = self._shards[part].products if has_rows else Products(self._memory)
         for number, parameter in enumerate(layout.parameters):
-            if not parameter.rate:
+            if not parameter.rate or parameter.is_table:
                 continue
             offset, units = layout.offsets[number], layout.shapes[number][1]
             shares = [range(*span) for span in pairwise(self._cuts(number, waits))][part :: self._parts]
@@ -120,12 +141,13 @@ class Phases:
         return [min(lines, tiles * block // blocks * tile) for block in range(blocks + 1)]
 
     def _outer_products(
-        self, op: OuterProduct, first_line: int, out: Matrix, products: Products
+        self, ops: list[OuterProduct], first_line: int, out: Matrix, products: Products
     ) -> list[Call]:
         """The lines of a gradient that `out` is for, over all the threads' rows."""
         calls: list[Call] = []
-        for shard in self._shards:
-            calls += shard.outer_product(op, first_line, out, products, adds=bool(calls))
+        for op in ops:
+            for shard in self._shards:
+                calls += shard.outer_product(op, first_line, out, products, adds=bool(calls))
         return calls
 
     def _sums(self, own: Shard, start: int, stop: int) -> list[Call]:
@@ -139,7 +161,9 @@ class Phases:
 
     def _runs(self, piece: _Piece) -> Iterator[tuple[int, float, dict[str, int]]]:
         """The piece's overlap with each segment: its offset, its rate, and arguments that describe it."""
-        for segment in self._stack.layout.segments:
+        segments = self._stack.layout.segments
+        first = bisect_right(segments, piece.start, key=lambda segment: segment.stop)
+        for segment in segments[first : first + 2]:  # a parameter has two at most: its biases and its weights
             start, stop = max(segment.start, piece.start), min(segment.stop, piece.stop)
             if start < stop:
                 arguments = {

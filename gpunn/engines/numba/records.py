@@ -43,13 +43,22 @@ SKIPPING_PRODUCT = _record(
 )
 COUNT_ZEROS = _record("h rows columns pitch most_percent skips plain")
 SOFTMAX = _record("classes u targets delta weights width pitch loss_column score_column")
+LINE_SUMS = _record("lines count h pitch delta out adds")
+WRITE_LINES = _record("source source_pitch lines count out line_pitch model_pitch step_pitch models")
 ADD = _record("out source count")
 RECLAIM = _record("start stop")
 MEASURE = _record("theta gradient count decays penalty settings_pitch is_first")
 UPDATE = _record(
     "theta gradient moments moments_pitch count decays rate settings settings_pitch totals parts"
 )
+# `level` is a line of `Grid.level_table`. grid.py describes a level's gradient.
+LOOKUP = _record("x pitch rows level entries weights levels sizes table out")
+SCATTER_ADD = _record("x pitch rows level entries weights error row_weights sums keys slots touched found")
+MARK_UNTOUCHED = _record("sums count")
+UPDATE_ENTRIES = _record("theta moments moments_pitch update block sums keys touched found")
 
+GRID_BLOCK = 64  # rows whose corners are found at a time
+UPDATED_BLOCK = 64  # entries of a table that are updated at a time
 CACHE_LINE = 64
 TILE = 8  # the side of the squares in which matrices are transposed
 TILE_ROWS = 6  # of the part of a product that is summed in registers

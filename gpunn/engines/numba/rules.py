@@ -2,36 +2,26 @@
 
 from __future__ import annotations
 
-import importlib.util
 import sys
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from gpunn.data.arrays import is_sparse
 from gpunn.engines.base import step_flops
-from gpunn.engines.ops import Task
+from gpunn.engines.task import Task
 from gpunn.engines.threads import blas_libraries, thread_count
 
-VALIDATION_ROWS = 256  # at a time; their values stay in the second-level cache
+PASS_ROWS = 256  # validated or predicted at a time; their values stay in the second-level cache
 
 # Times, counted in the flops that a core does in them. Against `eager` a step saves the calls' overhead and a
 # share of its arithmetic. A fit must save twice the tenth of a second that loading cached code takes; the
 # rest goes towards the seconds of compiling, which a machine spends once.
 _LOADING_FLOPS, _CALLS_FLOPS, _SAVED_SHARE = 2e10, 4e6, 0.5
 _FLOPS_PER_THREAD = 4e6  # with less, waiting for each other costs more than sharing saves
+_CALLS_WEIGHTS = 2000  # NumPy's passes over a small network's values take as long as so many more weights
 _ROWS_PER_THREAD = 32
 _LARGE_STEP = 1e9  # nearly all of it is products
-
-
-@cache
-def has_numba() -> bool:
-    """Whether it is installed. Importing it takes a second, and cached code runs without."""
-    try:
-        return importlib.util.find_spec("numba") is not None
-    except (ImportError, ValueError):  # the program keeps it out
-        return False
 
 
 def is_plain_number(dtype: np.dtype[Any]) -> bool:
@@ -45,8 +35,6 @@ def _is_readable(array: Any) -> bool:
 
 def refusal(task: Task) -> str | None:
     X = task.data.X
-    if not has_numba():
-        return "it needs Numba, which `pip install numba` brings"
     if task.stack.all_reduce and task.stack.models > 1:
         return "it trains one model at a time where comm is given"
     if is_sparse(X) and task.stack.input_scaling is not None:
@@ -77,3 +65,14 @@ def pays(task: Task) -> bool:
     # BLAS can use the cores that a small batch's rows cannot, and Apple's has a matrix unit besides.
     is_apples_blas = sys.platform == "darwin" and not blas_libraries()
     return 4 * team(task)[0] > thread_count() and not is_apples_blas
+
+
+def predicts(X: Any, engine: str, weights: int) -> bool:
+    """Whether to predict a NumPy array with so many weights.
+
+    `engine` is the one that trained them, if any.
+    """
+    flops = len(X) * 2 * (weights + _CALLS_WEIGHTS)
+    # A machine that has trained a network on this engine has most of its ops in the cache.
+    least = _LOADING_FLOPS / 10 if engine == "compiled" else _LOADING_FLOPS
+    return engine != "eager" and flops >= least and len(X) >= 4 * PASS_ROWS and _is_readable(X)

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.engines import program as ops
-from gpunn.engines.numba import feed, records, skipping, sources
+from gpunn.engines.numba import feed, grid, records, skipping, sources
 from gpunn.engines.numba.calls import Call, Matrix, Memory, Products, address, round_up
 from gpunn.engines.numba.machine import VECTOR_BYTES
 from gpunn.engines.numba.sources import hand_written
 from gpunn.engines.numpy.calls import aligned_zeros
-from gpunn.engines.ops import Task, Total
+from gpunn.engines.task import Task
+from gpunn.program import ops as ops
+from gpunn.program.ops import Total
 
 
 class Shard:
@@ -29,16 +30,18 @@ class Shard:
         self._padded = padded = round_up(len(rows), VECTOR_BYTES // self._size)
         self.products = Products(memory)
         self._buffers = [
-            memory.matrix(0 if self.is_sparse(number) else buffer.units, padded, buffer.has_ones)
+            memory.matrix(
+                0 if self.is_sparse(number) else buffer.units, padded, buffer.has_ones, buffer.bias_input
+            )
             for number, buffer in enumerate(program.buffers)
         ]
         self._weights = memory.zeros(padded)
         self._data_rows = memory.hold(np.full(padded, -1, np.int64))
-        self.gradient = aligned_zeros((1, task.stack.layout.size), self._dtype)
+        self.gradient = aligned_zeros((1, task.stack.layout.dense_size), self._dtype)
         memory.hold(self.gradient)
-        self._turned_deltas: dict[int, Matrix] = {}
-        self._turned_inputs: dict[Matrix, Matrix] = {}  # as they were read, row by row
-        self._choices: dict[int, skipping.Choice] = {}  # by parameter
+        self._transposed_deltas: dict[ops.OuterProduct, Matrix] = {}
+        self._transposed_inputs: dict[Matrix, Matrix] = {}  # as they were read, row by row
+        self._choices: dict[tuple[int, ops.Value], skipping.Choice] = {}  # by parameter and h
 
     def is_sparse(self, buffer: int) -> bool:
         return self._feed.is_sparse and buffer == self._program.inputs.buffer
@@ -72,12 +75,23 @@ class Shard:
             case ops.TransposedProduct():
                 weights = self._stored(self._stack.parameters, op.parameter).part(1, op.out.units)
                 return [self.products.multiply(weights, self._matrix(op.delta), self._matrix(op.out))]
+            case ops.OuterProduct() if op.delta.units == 1 and not self.is_sparse(op.h.buffer):
+                return [self._line_sums(op)]
             case ops.OuterProduct():
                 turn, gradient = self.turn_delta(op), self._stored(self.gradient, op.parameter)
                 if self.is_sparse(op.h.buffer):
-                    delta = self._turned_deltas[op.parameter]
+                    if op.parameter in self._program.shared_matrices:  # the sparse product clears few lines
+                        name = self._stack.layout.parameters[op.parameter].name
+                        raise ValueError(
+                            f"engine='compiled' cannot train {name}, which takes sparse X and is used "
+                            "again in the step. Use engine='eager'."
+                        )
+                    delta = self._transposed_deltas[op]
                     return [turn, self._sparse("sparse_outer_product", gradient, delta)]
-                return [turn, *self.outer_product(op, 0, gradient, self.products)]
+                return [turn, *self.outer_product(op, 0, gradient, self.products, op.adds)]
+            case ops.Lookup(along=None):
+                table = self._stored(self._stack.parameters, op.parameter)
+                return [grid.lookup(op, table, self._matrix(op.x), self._matrix(op.out), self._memory)]
             case ops.Map():
                 return [self._map(op)]
             case ops.SoftmaxLoss():
@@ -87,35 +101,58 @@ class Shard:
     def _product(self, op: ops.Product) -> list[Call]:
         theta, rows = self._stored(self._stack.parameters, op.parameter), len(self._rows)
         h, out = self._matrix(op.h), self._matrix(op.out)
-        plain = [self.products.multiply(theta.turned(), self._with_ones(op.h), out)]
-        if not skipping.may_pay(theta, rows):
+        plain = [self.products.multiply(theta.transposed(), self._with_ones(op.h), out)]
+        if not (op.biased and skipping.may_pay(theta, rows)):
             return plain
         # The zeros must be in the left factor, so this way works out uᵀ = bias + hᵀ Θᵀ.
-        calls, turned_h = [], self._turned_inputs.get(h)
-        if turned_h is None:
-            turned_h = self._memory.matrix(self._padded, h.rows)
-            calls.append(self.products.transpose(h, turned_h))
-        turned_out, bias = self._memory.matrix(self._padded, out.rows), theta._replace(down=0)
+        calls, transposed_h = [], self._transposed_inputs.get(h)
+        if transposed_h is None:
+            transposed_h = self._memory.matrix(self._padded, h.rows)
+            calls.append(self.products.transpose(h, transposed_h))
+        transposed_out, bias = self._memory.matrix(self._padded, out.rows), theta._replace(down=0)
         calls += [
             skipping.multiply(
-                self._memory, self.products.packed_b, turned_h, theta.part(1, h.rows), turned_out, bias
+                self._memory,
+                self.products.packed_b,
+                transposed_h,
+                theta.part(1, h.rows),
+                transposed_out,
+                bias,
             ),
-            self.products.transpose(turned_out, out),
+            self.products.transpose(transposed_out, out),
         ]
-        choice = self._choices[op.parameter] = skipping.Choice(self._memory, h._replace(columns=rows), theta)
+        choice = skipping.Choice(self._memory, h._replace(columns=rows), theta)
+        self._choices[op.parameter, op.h] = choice
         return [choice.decide, *choice.between(calls, plain)]
+
+    def errors(self, op: ops.ScatterAdd) -> grid.ShardErrors:
+        return grid.ShardErrors(self._matrix(op.x), self._matrix(op.error), self._weights)
+
+    def _line_sums(self, op: ops.OuterProduct) -> Call:
+        h = self._with_ones(op.h)
+        return Call.of(
+            hand_written("gradient", "line_sums", self._dtype),
+            records.LINE_SUMS,
+            lines=h.rows,
+            count=len(self._rows),
+            h=h.address,
+            pitch=h.down,
+            delta=self._matrix(op.delta).address,
+            out=self._stored(self.gradient, op.parameter).address,
+            adds=op.adds,
+        )
 
     def turn_delta(self, op: ops.OuterProduct) -> Call:
         """The gradient is stored transposed, as [1; h] δᵀ."""
-        self._turned_deltas[op.parameter] = turned = self._memory.matrix(len(self._rows), op.delta.units)
-        return self.products.transpose(self._matrix(op.delta), turned)
+        self._transposed_deltas[op] = transposed = self._memory.matrix(len(self._rows), op.delta.units)
+        return self.products.transpose(self._matrix(op.delta), transposed)
 
     def outer_product(
         self, op: ops.OuterProduct, first_line: int, out: Matrix, products: Products, adds: bool = False
     ) -> list[Call]:
         """Some lines of [1; h] δᵀ over these rows. `products` are those of the thread that will call."""
         h = self._with_ones(op.h)._replace(columns=len(self._rows)).part(first_line, out.rows)
-        delta, choice = self._turned_deltas[op.parameter], self._choices.get(op.parameter)
+        delta, choice = self._transposed_deltas[op], self._choices.get((op.parameter, op.h))
         plain = [products.multiply(h, delta, out, adds)]
         if choice is None:
             return plain
@@ -139,6 +176,8 @@ class Shard:
         if not self._feed.is_sparse:
             calls += self._read(feed.VALUES, stack.input_scaling, self._matrix(program.inputs))
         targets = self._matrix(program.targets)
+        if program.results:  # a prediction has no targets
+            return calls
         if not self._feed.has_labels:
             return calls + self._read(feed.TARGETS, stack.target_scaling, targets)
         one_hot = Call.of(
@@ -155,8 +194,28 @@ class Shard:
         )
         return [*calls, one_hot]
 
+    def write_result(self, out: Any) -> Call:
+        """`out` is (M, units, the rows of all the steps)."""
+        result = self._matrix(self._program.results[0])
+        return Call.of(
+            hand_written("data", "write_lines", self._dtype),
+            records.WRITE_LINES,
+            source=result.address,
+            source_pitch=result.down,
+            lines=result.rows,
+            count=len(self._rows),
+            out=address(out) + self._rows.start * self._size,
+            line_pitch=out.strides[1],
+            model_pitch=out.strides[0],
+            step_pitch=self._batch * self._size,
+            models=len(out),
+        )
+
     def _read(self, source: int, scaling: Any, out: Matrix) -> list[Call]:
-        lines = self._turned_inputs[out] = self._memory.matrix(self._padded, out.rows)
+        if out.rows == 1:  # a single column is read straight into its line
+            lines = out.transposed()
+        else:
+            lines = self._transposed_inputs[out] = self._memory.matrix(self._padded, out.rows)
         read = Call.of(
             hand_written("data", "read_rows", self._dtype, *self._feed.storage(source)),
             records.READ_ROWS,
@@ -168,7 +227,7 @@ class Shard:
             out=lines.address,
             pitch=lines.down,
         )
-        return [read, self.products.transpose(lines, out)]
+        return [read] if out.rows == 1 else [read, self.products.transpose(lines, out)]
 
     def _sparse(self, name: str, theta: Matrix, lines: Matrix) -> Call:
         earlier_rows = np.full(self._padded, -1, np.int64)

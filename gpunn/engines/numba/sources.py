@@ -8,22 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.engines.ops import Plan, Setting, Total
-from gpunn.engines.program import (
+from gpunn.program.formulas.formula import Formula
+from gpunn.program.formulas.printers import numba as printer
+from gpunn.program.layers import dropout
+from gpunn.program.ops import (
     Constant,
     DropoutMask,
     Map,
+    Plan,
     RowSum,
     RowWeights,
+    Setting,
+    Total,
     TotalSum,
     UnitSum,
     Update,
     Value,
     Vector,
 )
-from gpunn.formulas.formula import Formula
-from gpunn.formulas.printers import numba as printer
-from gpunn.layers import dropout
 
 _HEADER = """\
 import math

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gpunn.formulas.formula import Formula
-from gpunn.formulas.printers.numpy import Call, Place, print_calls
-from gpunn.layers.parameters import Array
+from gpunn.program.formulas.formula import Formula
+from gpunn.program.formulas.printers.numpy import Place, UfuncCall, print_calls
+from gpunn.program.parameters import Array
 
 Order = Literal["C", "F"]
 LONGEST_BLAS_VECTOR = 9984  # past 10,000, SciPy's BLAS would spread it over threads of its own
@@ -122,7 +122,7 @@ class Calls:
             out = known[call.out] if call.out in known else self._array(call.out, call)
             self._add(call.function, args, out, row_weights)
 
-    def _array(self, place: Place, call: Call) -> Array:
+    def _array(self, place: Place, call: UfuncCall) -> Array:
         if place.kind != "number":
             return self.scratch(place.shape, place.number, bool if place.kind == "flags" else None)
         # NumPy vectorises a maximum against an array, and not against a scalar.

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gpunn.engines.numpy.calls import aligned_zeros
 from gpunn.engines.numpy.sparse import SparseInputs
-from gpunn.engines.ops import Epoch, Plan, Task
-from gpunn.layers.architecture import Array
+from gpunn.engines.task import Epoch, Task
+from gpunn.program.ops import Plan
+from gpunn.program.parameters import Array
 
 _BLOCK_ELEMENTS = 1 << 16
 
@@ -82,42 +82,31 @@ class HostFeed:
         if self._slots:
             self._input_bytes[:], self._truth_bytes[:] = self._slots[step % self._span]
 
-    def allow_gathering_ahead(self) -> None:
-        """Give the next batch a spare buffer, which another thread can fill. Sparse rows have none."""
-        if not self._sparse:
-            self._span, self._gathered = 1, self.step
-            self._make_slots()
-
-    def gather_ahead(self, fork: Callable[[Callable[[], None]], None]) -> None:
-        """`fork` the next step's gather, which must end before that step begins."""
-        if self._slots and self.step < len(self._order):
-            fork(self._gather)
-
     def _gather(self) -> None:
         steps = slice(self._gathered, self._gathered + self._span)
         self._gathered = steps.stop
         rows, targets = self._order[steps], self._task.data.targets
         weights = rows >= 0 if self._epoch.weights is None else self._epoch.weights[steps]
-        blank = None if weights.all() else weights == 0
-        self._fill_inputs(rows, blank)
+        unweighted = None if weights.all() else weights == 0
+        self._fill_inputs(rows, unweighted)
         truth, scaling = self._truth_block[: len(rows)], self._task.stack.target_scaling
         values = targets.take(rows, 0) if _can_take(targets) else targets[rows]
         values = (values[:, :, None] == self._classes).mT if targets.ndim == 1 else values
         scale_into(truth[:, :, :-2].mT, values, scaling)
         truth[:, :, -2] = weights
         np.multiply(truth[:, :, -2], self._epoch.plan[steps, :, Plan.LOSS_WEIGHT, None], out=truth[:, :, -1])
-        if blank is not None:
-            truth.mT[blank] = 0
+        if unweighted is not None:
+            truth.mT[unweighted] = 0
 
-    def _fill_inputs(self, rows: Array, blank: Array) -> None:
+    def _fill_inputs(self, rows: Array, unweighted: Array) -> None:
         """Rows of weight zero are blanked: whatever they hold must not overflow into the sums."""
         X = self._task.data.X
         if self._sparse:
             for model, own in enumerate(rows[0]):
-                self._sparse.hold(model, X[own], None if blank is None else ~blank[0, model])
+                self._sparse.hold(model, X[own], None if unweighted is None else ~unweighted[0, model])
             return
         values = X[rows] if self._taken is None else X.take(rows, 0, self._taken[: len(rows)], "clip")
         inputs = self._input_block[: len(rows), :, :, -X.shape[1] :]  # after the 1, if there is one
         scale_into(inputs, values, self._task.stack.input_scaling)
-        if blank is not None:
-            inputs[blank] = 0
+        if unweighted is not None:
+            inputs[unweighted] = 0

@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from gpunn.engines import program as op_types
 from gpunn.engines.numpy.calls import Calls, Order, aligned_zeros
 from gpunn.engines.numpy.feed import HostFeed
+from gpunn.engines.numpy.grid import NumpyTable
 from gpunn.engines.numpy.sparse import SparseInputs
 from gpunn.engines.numpy.update import ModelUpdate
-from gpunn.engines.ops import Plan, Stack, Task, Total
-from gpunn.engines.program import (
+from gpunn.engines.task import Task
+from gpunn.program import ops as op_types
+from gpunn.program.formulas.tracing import PRIMITIVES
+from gpunn.program.layers import dropout
+from gpunn.program.ops import (
     Constant,
     DropoutMask,
     Map,
     Op,
     Operand,
+    Plan,
     RowSum,
     SoftmaxLoss,
     Style,
+    Total,
     TotalSum,
     UnitSum,
     Value,
     Vector,
 )
-from gpunn.engines.recorder import Step, record
-from gpunn.formulas.tracing import PRIMITIVES
-from gpunn.layers import dropout
-from gpunn.layers.parameters import Array
+from gpunn.program.parameters import Array
+from gpunn.program.stack import Stack
+from gpunn.program.steps import Step, record
 
 # Each primitive is a pass over memory, so none is worth repeating.
 STYLE = Style(keeps=frozenset(PRIMITIVES), hoists=True, mixes_sums=True)
@@ -48,18 +50,19 @@ class NumpyOps:
         self.do = Calls(stack.dtype, "F" if is_one_row else "C")
         self.recorded = self.do.recorded
         self._parameters = stack.layout.views(stack.parameters)
-        # One buffer, so that one copy a step fills it: targets, row weights, and weights in the totals.
-        self._truth = self._matrix(stack.architecture.sizes[-1] + 2)
-        self._truth[:, -2:] = 1
-        self._row_weights, self._total_weights = self._truth[:, -2:-1], self._truth[:, -1:]
         self._now = np.zeros((stack.models, len(Plan)))
         self._sums = np.zeros((stack.models, len(Total)))
         self._running: list[tuple[Total, Array]] = []
         self._operands: dict[Operand, Array] = {}
         self._first_calls: list[int] = []  # of each op
+        self._tables: dict[int, NumpyTable] = {}  # by parameter
 
     def bind(self, step: Step) -> None:
         self.program = program = record(step, self.stack, STYLE)
+        # One buffer, so that one copy a step fills it: targets, row weights, and weights in the totals.
+        self._truth = self._matrix(program.targets.units + 2)
+        self._truth[:, -2:] = 1
+        self._row_weights, self._total_weights = self._truth[:, -2:-1], self._truth[:, -1:]
         self.inputs = self._input_buffer(program.buffers[program.inputs.buffer])
         given = {program.inputs.buffer: self.inputs, program.targets.buffer: self._truth[:, :-2]}
         self._buffers = [
@@ -77,7 +80,7 @@ class NumpyOps:
 
     def _buffer(self, buffer: op_types.Buffer) -> Array:
         matrix = self._matrix(buffer.has_ones + buffer.units)
-        matrix[:, : int(buffer.has_ones)] = 1
+        matrix[:, : int(buffer.has_ones)] = buffer.bias_input
         return matrix
 
     def _input_buffer(self, buffer: op_types.Buffer) -> Any:
@@ -111,8 +114,22 @@ class NumpyOps:
                 self._product(self._parameters[parameter], self._buffers[h.buffer], self.array(out))
             case op_types.TransposedProduct(parameter, delta, out):
                 self._product(self._parameters[parameter][:, :, 1:].mT, self.array(delta), self.array(out))
+            case op_types.OuterProduct(parameter, delta, h, adds=True):
+                gradient = self._gradients[parameter]
+                term = self.do.scratch(gradient.shape, "gradient")
+                self._product(self.array(delta), self._buffers[h.buffer].mT, term)
+                self.do.add_to(gradient, term)
             case op_types.OuterProduct(parameter, delta, h):
                 self._product(self.array(delta), self._buffers[h.buffer].mT, self._gradients[parameter])
+            case op_types.Lookup(parameter, grid, x, out, along):
+                table = self._tables.setdefault(parameter, NumpyTable(self.stack, parameter, grid))
+                self.recorded.append(partial(table.lookup, self.array(x), self.array(out), along))
+            case op_types.ScatterAdd():
+                table, rows = self._tables[op.parameter], (self.array(op.error), self._row_weights)
+                if self.program.update:
+                    self.recorded.append(partial(table.update, *rows, self.program.update, self._now))
+                else:
+                    self.recorded.append(partial(table.write_gradient, *rows, self.flat_gradient))
             case Map():
                 self._map(op)
             case SoftmaxLoss():
@@ -230,9 +247,6 @@ class NumpyOps:
         totals = self._sums.copy()
         self._sums.fill(0)
         return totals
-
-    def calls_by_op(self) -> list[list[Callable[[], object]]]:
-        return [self.recorded[first:end] for first, end in pairwise([*self._first_calls, len(self.recorded)])]
 
     def replay(self, first_op: int = 0) -> None:
         """The caller silences NumPy: overflow is caught as divergence, with a better message."""

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.engines.ops import Stack
-from gpunn.layers.architecture import Array
+from gpunn.program.parameters import Array
+from gpunn.program.stack import Stack
 
 
 class SparseInputs:

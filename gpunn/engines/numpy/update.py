@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from gpunn.engines.numpy.calls import LONGEST_BLAS_VECTOR, Calls
-from gpunn.engines.ops import Plan, Setting, Stack, Total
-from gpunn.engines.program import Update
-from gpunn.layers.parameters import Array, Layout
+from gpunn.program.ops import Plan, Setting, Total, Update
+from gpunn.program.parameters import Array, Layout
+from gpunn.program.stack import Stack
 
 _INVERSE_BATCH_WEIGHT, _LOSS_WEIGHT = int(Plan.INVERSE_BATCH_WEIGHT), int(Plan.LOSS_WEIGHT)
 _SQUARES = int(Total.SQUARES)

@@ -5,6 +5,6 @@ stages.py     the step's ops, grouped between barriers and given places in share
 printer.py    each stage as a call into kernels/fused_*.cuh; tiling.py shares its work among the lanes
 one_block.py  the kernel of the one-block form
 spread.py     the kernels of the spread form
-rules.py      which form runs, or why none does, by the times of estimate.py
+rules.py      which form runs, or why none does
 engine.py     allocates and launches, through arguments.py
 """

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -10,11 +10,11 @@ import cupy
 import numpy as np
 
 from gpunn.engines.cuda.feed import DeviceFeed
-from gpunn.engines.cuda.fused.spec import PrintedKernel
+from gpunn.engines.cuda.fused.spec import CONSTANTS, PrintedKernel
 from gpunn.engines.cuda.fused.tiling import THREADS
-from gpunn.engines.ops import Task
-from gpunn.layers import dropout
-from gpunn.layers.parameters import Array
+from gpunn.engines.task import Task
+from gpunn.program.layers import dropout
+from gpunn.program.parameters import Array
 
 
 @lru_cache(maxsize=128)
@@ -26,6 +26,11 @@ def compiled(kernel: PrintedKernel) -> Any:
     function = _module(kernel.source, kernel.name).get_function(kernel.name)
     function.max_dynamic_shared_size_bytes = kernel.shared_bytes
     return function
+
+
+def compilers(kernels: Iterable[PrintedKernel]) -> dict[Hashable, Callable[[], object]]:
+    """For `compile_all`."""
+    return {hash(kernel): partial(compiled, kernel) for kernel in kernels}
 
 
 def launcher(kernel: PrintedKernel, grid: tuple[int, ...]) -> Callable[[tuple[Any, ...]], None]:
@@ -55,8 +60,9 @@ def stack_argument(task: Task, feed: DeviceFeed, gradient: Array, totals: Array)
         thresholds = cupy.asarray(dropout.thresholds(stack.dropout.T), order="C")
         gains = cupy.asarray(1 / (1 - stack.dropout.T), stack.dtype, order="C")
     outputs = stack.architecture.sizes[-1]
-    loss_parameter = np.zeros(stack.layout.padded(outputs), stack.dtype)
-    loss_parameter[:outputs] = stack.architecture.loss_parameter
+    constants = np.zeros((stack.models, len(CONSTANTS), stack.layout.padded(outputs)), stack.dtype)
+    for number, name in enumerate(CONSTANTS[: 1 if stack.own_units is None else None]):
+        constants[:, number, :outputs] = stack.constant(name)
     with np.errstate(over="ignore"):  # a norm too large for the dtype clips nothing
         settings = stack.settings.astype(stack.dtype, order="C")
     return Struct(
@@ -64,6 +70,6 @@ def stack_argument(task: Task, feed: DeviceFeed, gradient: Array, totals: Array)
         *_data(feed.targets, stack.target_scaling),
         *[feed.order, feed.weights if feed.weighted else None],
         *[len(feed.order), stack.models, task.batch, stack.first_row],
-        *[feed.plan, cupy.asarray(settings), thresholds, gains, cupy.asarray(loss_parameter)],
+        *[feed.plan, cupy.asarray(settings), thresholds, gains, cupy.asarray(constants)],
         *[stack.layout.size, stack.parameters, stack.moments, gradient, totals, totals.shape[2]],
     )

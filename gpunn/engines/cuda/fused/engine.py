@@ -7,25 +7,29 @@ from functools import partial
 import cupy
 import numpy as np
 
+from gpunn.engines.cuda import tuning
 from gpunn.engines.cuda.base import GpuEngine
 from gpunn.engines.cuda.capture import Graphs, graph_spans, in_whole_graphs
+from gpunn.engines.cuda.compiling import compile_all
 from gpunn.engines.cuda.feed import DeviceFeed, read_back
-from gpunn.engines.cuda.fused import estimate, rules, spread
-from gpunn.engines.cuda.fused.arguments import Struct, launcher, stack_argument
+from gpunn.engines.cuda.fused import rules, spread
+from gpunn.engines.cuda.fused.arguments import Struct, compilers, launcher, stack_argument
 from gpunn.engines.cuda.fused.spec import Spec
 from gpunn.engines.cuda.fused.tiling import THREADS
-from gpunn.engines.cuda.kernel import call_each
-from gpunn.engines.ops import Task, Total
-from gpunn.layers.parameters import Array
+from gpunn.engines.cuda.kernel import call_each, launch_compilers
+from gpunn.engines.task import Task
+from gpunn.program.ops import Total
+from gpunn.program.parameters import Array
 
 
 class _OneBlock:
     """One launch takes many steps."""
 
-    def __init__(self, task: Task, feed: DeviceFeed, limits: estimate.Limits) -> None:
-        stack, design = task.stack, estimate.block_design(task, limits)
+    def __init__(self, task: Task, feed: DeviceFeed, limits: rules.Limits) -> None:
+        stack, design = task.stack, rules.block_design(task, limits)
         assert design is not None
         self.kernels, self._feed = [design.kernel], feed
+        compile_all(compilers(self.kernels) | launch_compilers(feed.calls))
         self.steps_per_call = rules.steps_per_launch(task, "block", limits)
         self.totals = cupy.zeros((stack.models, len(Total), 1))
         gradient = None if design.gradient_on_chip else cupy.empty_like(stack.parameters)
@@ -47,11 +51,12 @@ class _OneBlock:
 class _Spread:
     """A few launches take one step, and a CUDA graph replays many of those."""
 
-    def __init__(self, task: Task, feed: DeviceFeed, limits: estimate.Limits) -> None:
-        stack, design = task.stack, estimate.spread_design(task, limits)
+    def __init__(self, task: Task, feed: DeviceFeed, limits: rules.Limits) -> None:
+        stack, design = task.stack, rules.spread_design(task, limits)
         by_rows = design.row_launches(task.batch, stack.models)
-        by_patches = design.update_launches(task.batch, stack.models)
+        by_patches = design.update_launches(stack.models)
         self.kernels = [launch.kernel for launch in by_rows + by_patches]
+        compile_all(compilers(self.kernels) | launch_compilers(feed.calls))
         self.steps_per_call = in_whole_graphs(rules.steps_per_launch(task, "spread", limits))
         self._feed, self._graphs = feed, Graphs()
 
@@ -93,7 +98,7 @@ class Fused(GpuEngine):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         limits = rules.current_limits()
-        self.form, _ = rules.choose(task, limits, rules.measured_costs())
+        self.form, _ = rules.choose(task, limits, tuning.thresholds())
         self.launches = (_OneBlock if self.form == "block" else _Spread)(task, self.feed, limits)
         self.steps_per_call = self.launches.steps_per_call
 
@@ -101,5 +106,5 @@ class Fused(GpuEngine):
         for first, count in self.feed.spans(first_step, n_steps):
             self.launches.submit(first, count)
 
-    def _read_totals(self) -> Array:
+    def totals(self) -> Array:
         return read_back(self.launches.totals).sum(axis=2)

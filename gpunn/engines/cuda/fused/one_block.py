@@ -6,11 +6,10 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
-from gpunn.engines.cuda.fused import tiling
 from gpunn.engines.cuda.fused.printer import Printer, update_rule
 from gpunn.engines.cuda.fused.spec import RESERVED_BYTES, ROW_FILES, PrintedKernel, Spec
 from gpunn.engines.cuda.fused.stages import Stages, allocate
-from gpunn.layers.parameters import Layout
+from gpunn.program.parameters import Layout
 
 _TILES = {"float32": (64, 32), "float64": (64, 32, 16)}  # the rows that a block may take at a time
 _TILE_OVERHEAD = 16  # a tile's barriers, counted as rows
@@ -19,12 +18,7 @@ _TILE_OVERHEAD = 16  # a tile's barriers, counted as rows
 @dataclass(frozen=True)
 class OneBlock:
     kernel: PrintedKernel
-    tile: int  # rows
     gradient_on_chip: bool
-    update_cycles: float
-
-    def tiles(self, batch: int) -> int:
-        return math.ceil(batch / self.tile)
 
 
 def _segment_function(layout: Layout) -> list[str]:
@@ -61,10 +55,7 @@ def _design(spec: Spec, tile: int, gradient_on_chip: bool) -> OneBlock:
     printed = update_rule(stages.update) + printer.net(phases, members)
     code = spec.source(tile, [*ROW_FILES, "fused_update.cuh", "fused_one_block.cu"], printed)
     shared_bytes = (size * (1 + gradient_on_chip) + tile * row_size) * spec.itemsize
-    kernel = PrintedKernel(code, "one_block", shared_bytes, printer.cycles, len(phases))
-    issued = size / 32 * tiling.instructions(stages.update.formula) / tiling.SCHEDULERS
-    waits = math.ceil(size / (tiling.THREADS * spec.pack)) * tiling.L2_LATENCY
-    return OneBlock(kernel, tile, gradient_on_chip, issued + waits)
+    return OneBlock(PrintedKernel(code, "one_block", shared_bytes), gradient_on_chip)
 
 
 def design(spec: Spec, batch: int, shared_bytes: int) -> OneBlock | None:

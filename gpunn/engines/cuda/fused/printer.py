@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from gpunn.engines.cuda.fused import tiling
-from gpunn.engines.cuda.fused.cpp import indented, struct, template
-from gpunn.engines.cuda.fused.spec import Spec
+from gpunn.engines.cuda.fused.spec import CONSTANTS, Spec
 from gpunn.engines.cuda.fused.stages import AddSlices, GradientSum, Stage, Stages
-from gpunn.engines.ops import Plan
-from gpunn.engines.program import (
+from gpunn.engines.cuda.source import indented, struct, template
+from gpunn.program.formulas.formula import Formula
+from gpunn.program.formulas.printers.cuda import device_function
+from gpunn.program.ops import (
     Constant,
     DropoutMask,
     Gather,
     Map,
     Operand,
+    Plan,
     Product,
     SoftmaxLoss,
     TotalSum,
@@ -22,10 +24,6 @@ from gpunn.engines.program import (
     Value,
     Vector,
 )
-from gpunn.formulas.formula import Formula
-from gpunn.formulas.printers.cuda import device_function
-
-_SOFTMAX_INSTRUCTIONS, _GATHER_INSTRUCTIONS = 60, 8  # for each unit
 
 
 def update_rule(update: Update) -> str:
@@ -48,7 +46,7 @@ def update_rule(update: Update) -> str:
 
 
 class Printer:
-    """Prints what a block does with one tile, and counts its cycles. Buffer n is the variable vn."""
+    """Prints what a block does with one tile. Buffer n is the variable vn."""
 
     def __init__(self, spec: Spec, stages: Stages, tile: int, through_l2: bool) -> None:
         self._spec, self._stages, self._tile, self._through_l2 = spec, stages, tile, through_l2
@@ -56,7 +54,6 @@ class Printer:
         self._declared: set[int] = set()
         self._lines: list[str] = []
         self._next_warp = 0
-        self.cycles = 0.0
 
     def on_chip(self, buffer: int, start: int) -> tuple[str, str]:
         """The type and the initialiser of a buffer in shared memory."""
@@ -86,29 +83,22 @@ class Printer:
         stages, op = self._stages, stage.op
         match op:
             case Gather():
-                units = sum(stages.units[buffer] for buffer in stage.writes)
-                self._count_by_row(units, 1, _GATHER_INSTRUCTIONS)
                 x = f"v{stages.inputs.buffer}" if stages.inputs.buffer in stage.writes else "nullptr"
                 return [f"feed.gather({x}, v{stages.targets.buffer}, v{stages.row_weights.buffer});"]
             case SoftmaxLoss():
-                self._count_by_row(op.u.units, 1, _SOFTMAX_INSTRUCTIONS)
                 values = op.u, op.targets, op.delta, stages.row_weights
                 return [f"take_softmax_loss(tile, {', '.join(f'v{value.buffer}' for value in values)});"]
             case GradientSum():
                 return [self._gradient_sum(op)]
             case Map():
                 return self._map(op)
-        call = self._add_slices(op, stage) if isinstance(op, AddSlices) else self._product(op, stage)
+        call = self._add_slices(op) if isinstance(op, AddSlices) else self._product(op, stage)
         body = [f"v{op.out.buffer}.store(row, unit, result);"] if op.out.buffer in self._declared else []
         body += self._map_body(stage.epilogue, self._spec.pack, op.out) if stage.epilogue else []
         return [f"{call}, [&](int row, int unit, FullPack result) {{", *indented(body), "});"]
 
-    def _count_by_row(self, units: int, width: int, instructions: int) -> None:
-        self.cycles += tiling.by_row_cycles(units, self._tile, width, instructions)
-
     def _take_warps(self, chosen: tiling.Tiling) -> int:
         first, self._next_warp = self._next_warp, (self._next_warp + chosen.parts) % tiling.WARPS
-        self.cycles += chosen.cycles
         return first
 
     def _vector(self, parameter: int, buffer: str = "parameters") -> str:
@@ -133,10 +123,7 @@ class Printer:
         bias = "Filled<0>()" if transposed else self._vector(op.parameter)
         return f"{product}::run({self._weights(op.parameter)}, {bias}, v{operand.buffer}"
 
-    def _add_slices(self, op: AddSlices, stage: Stage) -> str:
-        self._count_by_row(
-            op.out.units, 1, tiling.instructions(stage.epilogue.formula) if stage.epilogue else 1
-        )
+    def _add_slices(self, op: AddSlices) -> str:
         return f"add_slices<Slices>({self._vector(op.parameter)}, tile.saved"
 
     def _gradient_sum(self, op: GradientSum) -> str:
@@ -149,7 +136,6 @@ class Printer:
 
     def _map(self, op: Map) -> list[str]:
         width = self._stages.width(op)
-        self._count_by_row(op.units, width, tiling.instructions(op.formula))
         sums = [output.value.buffer for output in op.outputs if isinstance(output, UnitSum)]
         return [
             *(f"T sum{buffer} = 0;" for buffer in sums),
@@ -170,8 +156,10 @@ class Printer:
                 return f"{self._vector(operand.parameter)}.load<{count}>(0, {unit})"
             case DropoutMask():
                 return f"dropout_masks<{count}>(tile, {operand.layer}, row, {unit})"
-        assert isinstance(operand, Constant) and operand.name == "loss_parameter"
-        return f"pack_at<{count}>(tile.stack.loss_parameter + {unit})"
+        assert isinstance(operand, Constant)
+        line = f"(tile.model * {len(CONSTANTS)} + {CONSTANTS.index(operand.name)})"
+        padded = self._spec.layout.padded(operand.units)
+        return f"pack_at<{count}>(tile.stack.constants + {line} * {padded} + {unit})"
 
     def _map_body(self, op: Map, width: int, result: Value | None = None) -> list[str]:
         lines, arguments = [], []

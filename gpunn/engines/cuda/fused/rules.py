@@ -6,20 +6,27 @@ import contextlib
 import math
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import fields
+from dataclasses import dataclass
 from functools import cache
 
 from gpunn.data.arrays import is_sparse
+from gpunn.engines.base import step_flops
 from gpunn.engines.cuda import tuning
-from gpunn.engines.cuda.fused import estimate, spread
-from gpunn.engines.cuda.fused.estimate import Costs, Limits
-from gpunn.engines.cuda.fused.spec import STORED_TYPES
-from gpunn.engines.ops import Task
+from gpunn.engines.cuda.fused import one_block, spread
+from gpunn.engines.cuda.fused.spec import STORED_TYPES, Spec
+from gpunn.engines.task import Task
 
-# By the assumed costs, which are a best case: a card ten times slower still ends a launch within a second.
-_LAUNCH_SECONDS, _LONGEST_STEP_SECONDS = 0.025, 0.1
+# What one multiprocessor does between two chances for Ctrl-C: some tens of milliseconds' work.
+_FLOPS_PER_LAUNCH = 2e9
+_LONGEST_STEP = 10  # in such launches
 _MOST_STEPS_PER_LAUNCH = 4096
-_UNMEASURED_MARGIN = 2  # how many times as fast as `graph` the spread form must seem, by assumed costs
+
+
+@dataclass(frozen=True)
+class Limits:
+    shared_bytes: int  # of one block
+    multiprocessors: int
+    float64_slowdown: int
 
 
 @cache
@@ -40,12 +47,6 @@ def current_limits() -> Limits:
     return _limits(cupy.cuda.Device().id)
 
 
-def measured_costs() -> Costs | None:
-    stored = tuning.stored_costs() or {}
-    known = {field.name: stored[field.name] for field in fields(Costs) if field.name in stored}
-    return Costs(**known) if known else None
-
-
 _forced: ContextVar[str | None] = ContextVar("forced", default=None)
 
 
@@ -59,68 +60,73 @@ def forcing(form: str) -> Iterator[None]:
         _forced.reset(token)
 
 
-def estimates(task: Task, costs: Costs, limits: Limits | None = None) -> dict[str, float]:
-    """The seconds of the whole stack's step as "block", "spread" and "graph", where these can run it."""
-    limits = limits or current_limits()
-    seconds = {"graph": estimate.graph_seconds(task, costs, limits)}
-    if _unsupported(task):
-        return seconds
-    forms = {
-        "block": estimate.block_seconds(task, costs, limits),
-        "spread": estimate.spread_seconds(task, costs, limits),
-    }
-    return {form: step for form, step in forms.items() if step is not None} | seconds
+def block_design(task: Task, limits: Limits) -> one_block.OneBlock | None:
+    if task.stack.all_reduce:
+        return None
+    return one_block.design(Spec.of(task), task.batch, limits.shared_bytes)
 
 
-def _unsupported(task: Task) -> str | None:
-    stack, X = task.stack, task.data.X
-    if is_sparse(X) or hasattr(X, "indptr"):
-        return "it needs dense data, and X is sparse"
-    if stack.precision != stack.dtype.name:
-        return f"it computes in float32 or float64, not with precision={stack.precision!r}"
-    for name, values in (("X", X), ("the targets", task.data.targets)):
-        if values.dtype.name not in STORED_TYPES:
-            return f"it cannot read {name} in {values.dtype.name}"
+def spread_design(task: Task, limits: Limits) -> spread.Spread:
+    extents = task.batch, task.stack.models, limits.shared_bytes, limits.multiprocessors
+    return spread.design(Spec.of(task), *extents)
+
+
+def _model_flops(task: Task, limits: Limits) -> int:
+    """Of one model's step, counted as float32 operations."""
+    return step_flops(task) * (limits.float64_slowdown if task.stack.precision == "float64" else 1)
+
+
+def _launches_a_step(task: Task, form: str, limits: Limits) -> float:
+    """In one block, each model keeps a multiprocessor to itself. In the spread form, all share the work."""
+    turns = task.stack.models / limits.multiprocessors
+    return _model_flops(task, limits) * (math.ceil(turns) if form == "block" else turns) / _FLOPS_PER_LAUNCH
+
+
+def steps_per_launch(task: Task, form: str, limits: Limits) -> int:
+    return max(1, int(min(1 / _launches_a_step(task, form, limits), _MOST_STEPS_PER_LAUNCH)))
+
+
+def _form_refusal(task: Task, form: str, limits: Limits) -> str | None:
+    if form == "block" and not block_design(task, limits):
+        return f"one block, with {limits.shared_bytes // 1024} KB of shared memory, cannot train it"
+    if form == "spread" and task.stack.models > spread.MOST_MODELS:
+        return f"it takes at most {spread.MOST_MODELS:,} models of this size, not {task.stack.models:,}"
+    if _launches_a_step(task, form, limits) > _LONGEST_STEP:
+        return f"one step on batches of {task.batch} rows would hold the GPU too long for Ctrl-C or a display"
     return None
 
 
 def _usable_forms(task: Task, limits: Limits) -> list[str]:
-    steps = estimates(task, Costs(), limits)
     forms = [form for form in ("block", "spread") if _forced.get() in (None, form)]
-    return [form for form in forms if steps.get(form, math.inf) <= _LONGEST_STEP_SECONDS]
+    return [form for form in forms if not _form_refusal(task, form, limits)]
 
 
 def refusal(task: Task, limits: Limits | None = None) -> str | None:
-    limits = limits or current_limits()
-    if reason := _unsupported(task):
-        return reason
-    if _usable_forms(task, limits):
-        return None
-    if _forced.get() == "block" and not estimate.block_design(task, limits):
-        return f"one block, with {limits.shared_bytes // 1024} KB of shared memory, cannot train it"
-    if not estimates(task, Costs(), limits).keys() - {"graph"}:
-        return f"it takes at most {spread.MOST_MODELS:,} models of this size, not {task.stack.models:,}"
-    return f"one step on batches of {task.batch} rows would hold the GPU too long for Ctrl-C or a display"
+    limits, X = limits or current_limits(), task.data.X
+    if task.stack.architecture.encoding:
+        return "it has no kernel for encoding=HashGrid(...)"
+    if is_sparse(X) or hasattr(X, "indptr"):
+        return "it needs dense data, and X is sparse"
+    for name, values in (("X", X), ("the targets", task.data.targets)):
+        if values.dtype.name not in STORED_TYPES:
+            return f"it cannot read {name} in {values.dtype.name}"
+    if task.stack.gradient_weight:
+        return "it does not train on y_gradients"
+    if shared := Spec.of(task).program.shared_matrices:
+        name = task.stack.layout.parameters[min(shared)].name
+        return f"it cannot sum the gradients of {name}, which a step uses more than once"
+    return None if _usable_forms(task, limits) else _form_refusal(task, _forced.get() or "spread", limits)
 
 
-def choose(task: Task, limits: Limits, measured: Costs | None) -> tuple[str, bool]:
-    """The form in which the whole fit would end first, and whether that is before `graph` would."""
-    costs = measured or Costs()
-    steps, compiling = estimates(task, costs, limits), estimate.compile_seconds(task, costs)
-    fit = {form: compiling[form] + task.total_steps * step for form, step in steps.items()}
-
-    def beats_graph(form: str) -> bool:
-        margin = _UNMEASURED_MARGIN if form == "spread" and not measured else 1
-        return margin * steps[form] <= steps["graph"] and fit[form] <= fit["graph"]
-
-    form = min(_usable_forms(task, limits), key=lambda form: (not beats_graph(form), fit[form]))
-    return form, beats_graph(form)
+def choose(task: Task, limits: Limits, thresholds: tuning.Thresholds) -> tuple[str, bool]:
+    """The faster form, and whether the fit would end sooner in it than in `graph`."""
+    flops, models, forms = _model_flops(task, limits), task.stack.models, _usable_forms(task, limits)
+    suits_block = flops <= thresholds.block_flops or models >= thresholds.block_models
+    form = forms[0] if suits_block else forms[-1]
+    is_faster = suits_block if form == "block" else models * flops <= thresholds.spread_flops
+    is_long = task.total_steps >= thresholds.fused_steps and task.max_time >= tuning.SECONDS_FOR_FUSED
+    return form, is_faster and is_long
 
 
 def pays(task: Task) -> bool:
-    return choose(task, current_limits(), measured_costs())[1]
-
-
-def steps_per_launch(task: Task, form: str, limits: Limits) -> int:
-    steps = _LAUNCH_SECONDS / estimates(task, Costs(), limits)[form]
-    return max(1, int(min(steps, _MOST_STEPS_PER_LAUNCH)))
+    return choose(task, current_limits(), tuning.thresholds())[1]

@@ -9,14 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpunn.engines.cuda.fused import tiling
-from gpunn.engines.cuda.fused.cpp import template
 from gpunn.engines.cuda.fused.stages import STYLE
-from gpunn.engines.cuda.source import source
-from gpunn.engines.ops import Plan, Task
-from gpunn.engines.program import Program
-from gpunn.engines.recorder import record
-from gpunn.layers.parameters import Layout
-from gpunn.layers.steps import training_step
+from gpunn.engines.cuda.source import source, template
+from gpunn.engines.task import Task
+from gpunn.program.ops import Plan, Program
+from gpunn.program.parameters import Layout
+from gpunn.program.stack import OWN_UNITS
+from gpunn.program.steps import record, training_step
 
 STORED_TYPES = {
     "bool": "bool",
@@ -32,6 +31,7 @@ STORED_TYPES = {
     "float32": "float",
     "float64": "double",
 }
+CONSTANTS = ("loss_parameter", *OWN_UNITS)  # the lines of `Stack.constants`
 STACK_FIELDS = 25  # of `Stack` in kernels/fused_block.cuh, 8 bytes each
 RESERVED_BYTES = 256  # of shared memory, for `block_reduce`
 ROW_FILES = "dropout.cuh", "gather.cuh", "softmax.cuh", "fused_rows.cuh", "fused_gather.cuh"
@@ -93,11 +93,6 @@ class Spec:
 
 
 class PrintedKernel(NamedTuple):
-    """Its source, and the counts that estimate.py goes by."""
-
     source: str
     name: str
     shared_bytes: int  # dynamic
-    cycles: float  # of one block, on one tile
-    barriers: int  # likewise
-    traffic: int = 0  # likewise: the bytes to and from global memory, in the spread form

@@ -16,12 +16,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gpunn.engines.cuda.fused import tiling
-from gpunn.engines.cuda.fused.cpp import struct, template
 from gpunn.engines.cuda.fused.printer import Printer, update_rule
 from gpunn.engines.cuda.fused.spec import RESERVED_BYTES, ROW_FILES, PrintedKernel, Spec
 from gpunn.engines.cuda.fused.stages import GradientSum, Stages, allocate, odd_stride
-from gpunn.engines.program import Product, TransposedProduct
-from gpunn.layers.parameters import Array
+from gpunn.engines.cuda.source import struct, template
+from gpunn.program.ops import Product
+from gpunn.program.parameters import Array
 
 MOST_MODELS = 65535  # a grid's height
 ONES = 32  # the first columns of `saved`; every value starts at a multiple of this, and so on 128 bytes
@@ -30,10 +30,9 @@ ROW_MULTIPLE = 64  # of `saved`: what a block of the update loads at a time, at 
 _TILES = 4, 8, 16
 _SLICE_TILE, _SLICE_INPUTS, _MOST_SLICES = 8, 128, 16
 _SLICED_BYTES = 256 << 10  # reading so many weights takes a block longer than one more launch does
-_GATHER_LOADS = 3  # that wait for each other: the step, the row's number, the row
 
 
-class Launch(NamedTuple):
+class RowLaunch(NamedTuple):
     kernel: PrintedKernel
     grid: tuple[int, int, int]
 
@@ -58,10 +57,16 @@ class _Slicing(NamedTuple):
 
 
 class Spread:
-    """The kernels of a step. `patch_packs` is how many packs of inputs a lane of the update takes."""
+    """The kernels of a step. `patch_packs` is how many packs of inputs a lane of the update takes.
 
-    def __init__(self, spec: Spec, tile: int, sliced: bool, patch_packs: int, room: int) -> None:
-        self._spec, self._tile, self._patch_packs = spec, tile, patch_packs
+    It is `crowded` if the rows need more blocks than there are multiprocessors. Each block then keeps to half
+    of the registers, so that two fit on one.
+    """
+
+    def __init__(
+        self, spec: Spec, tile: int, crowded: bool, sliced: bool, patch_packs: int, room: int
+    ) -> None:
+        self._spec, self._tile, self._is_crowded, self._patch_packs = spec, tile, crowded, patch_packs
         self._stages = stages = Stages(spec.program, spec.pack, sliced)
         self._slicing = _Slicing.of(stages.inputs.units, spec.pack) if sliced else None
         self._phases = stages.phases(with_sums=False)
@@ -99,13 +104,9 @@ class Spread:
             f"using Targets = {spec.target_reader()};",
         ]
         printed = (self._slices_struct() if self._slicing else "") + printer.net(self._phases, members)
-        code = spec.source(self._tile, [*ROW_FILES, "fused_spread_rows.cu"], printed, SAVED_WIDTH=self.width)
-        shared_bytes = self._tile * self._row_size * spec.itemsize
-        cycles = printer.cycles + _GATHER_LOADS * tiling.L2_LATENCY
-        products = [s.op for s in stages.stages if isinstance(s.op, Product | TransposedProduct)]
-        weights = sum(math.prod(spec.layout.shapes[op.parameter]) for op in products)
-        traffic = (weights + self._tile * self.width) * spec.itemsize
-        return PrintedKernel(code, "spread_rows", shared_bytes, cycles, len(self._phases) + 1, traffic)
+        constants = {"SAVED_WIDTH": self.width, "BLOCKS_AT_ONCE": 2 if self._is_crowded else 1}
+        code = spec.source(self._tile, [*ROW_FILES, "fused_spread_rows.cu"], printed, **constants)
+        return PrintedKernel(code, "spread_rows", self._tile * self._row_size * spec.itemsize)
 
     def _slices_struct(self, *members: str) -> str:
         assert self._slicing
@@ -137,9 +138,7 @@ class Spread:
             f"using Tiling = {template('Product', False, *chosen.lanes, 0)};",
         )
         code = spec.source(_SLICE_TILE, [*ROW_FILES, "fused_spread_slices.cu"], slices)
-        cycles = chosen.cycles + _GATHER_LOADS * tiling.L2_LATENCY
-        traffic = (inputs * units + _SLICE_TILE * (2 * inputs + units)) * spec.itemsize
-        return PrintedKernel(code, "spread_slices", _SLICE_TILE * stride * spec.itemsize, cycles, 1, traffic)
+        return PrintedKernel(code, "spread_slices", _SLICE_TILE * stride * spec.itemsize)
 
     @cached_property
     def _update_source(self) -> str:
@@ -148,28 +147,16 @@ class Spread:
         files = "fused_update.cuh", "fused_spread_update.cu"
         return self._spec.source(1, files, update_rule(self._stages.update), **constants)
 
-    def _update_kernel(self, batch: int, sums: bool, measures: bool, moves: bool) -> PrintedKernel:
-        packs, pack, rows = self._patch_packs, self._spec.pack, saved_rows(batch)
-        each_row = max((1 + packs) * tiling.GLOBAL_LOAD_CYCLES, packs * pack * pack / tiling.SCHEDULERS)
-        summing = rows * each_row + rows * packs / ROW_MULTIPLE * tiling.L2_LATENCY
-        moved_bytes = (
-            math.prod(self._patch_shape) * self._spec.itemsize * 2 * (1 + self._stages.update.moments)
-        )
-        cycles = 2 * tiling.L2_LATENCY + sums * summing + moves * moved_bytes / tiling.L2_BYTES_PER_CYCLE
-        name = template("spread_update", sums, measures, moves)
-        traffic = sums * rows * sum(self._patch_shape) * self._spec.itemsize + moves * moved_bytes
-        return PrintedKernel(self._update_source, name, 0, cycles, sums + 2 * measures, traffic)
-
-    def row_launches(self, batch: int, models: int) -> list[Launch]:
-        rows = Launch(self.rows_kernel, (math.ceil(batch / self._tile), models, 1))
+    def row_launches(self, batch: int, models: int) -> list[RowLaunch]:
+        rows = RowLaunch(self.rows_kernel, (math.ceil(batch / self._tile), models, 1))
         if not self._slicing:
             return [rows]
         return [
-            Launch(self.slices_kernel, (math.ceil(batch / _SLICE_TILE), models, self._slicing.slices)),
+            RowLaunch(self.slices_kernel, (math.ceil(batch / _SLICE_TILE), models, self._slicing.slices)),
             rows,
         ]
 
-    def update_launches(self, batch: int, models: int) -> list[Launch]:
+    def update_launches(self, models: int) -> list[RowLaunch]:
         """Where processes share the gradient, their all-reduce follows the first."""
         clipped, reduces = self._stages.update.clipped, self._stages.reduces
         if clipped and reduces:
@@ -178,7 +165,8 @@ class Spread:
             jobs = [_Job(sums=True, measures=clipped), _Job(moves=True)]
         else:
             jobs = [_Job(sums=True, moves=True)]
-        return [Launch(self._update_kernel(batch, *job), (self.patch_count, models, 1)) for job in jobs]
+        kernels = [PrintedKernel(self._update_source, template("spread_update", *job), 0) for job in jobs]
+        return [RowLaunch(kernel, (self.patch_count, models, 1)) for kernel in kernels]
 
     def _corners(self, one: GradientSum) -> tuple[range, range]:
         """The first input and the first unit of each of its patches."""
@@ -229,8 +217,9 @@ def design(spec: Spec, batch: int, models: int, shared_bytes: int, multiprocesso
     """The least work for each block that still gives no multiprocessor more than its share of them."""
     room = shared_bytes - RESERVED_BYTES
     tile = next((tile for tile in _TILES if math.ceil(batch / tile) * models <= multiprocessors), _TILES[-1])
-    sliced = math.ceil(batch / tile) * models <= multiprocessors and _pays_to_slice(spec, room)
-    small_patches = _design(spec, tile, sliced, 1, room)
+    crowded = math.ceil(batch / tile) * models > multiprocessors
+    sliced = not crowded and _pays_to_slice(spec, room)
+    small_patches = _design(spec, tile, crowded, sliced, 1, room)
     if small_patches.patch_count * models <= 2 * multiprocessors:
         return small_patches
-    return _design(spec, tile, sliced, 2, room)
+    return _design(spec, tile, crowded, sliced, 2, room)

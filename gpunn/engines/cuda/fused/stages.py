@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gpunn.engines.program import (
+from gpunn.program.ops import (
     AllReduce,
     Gather,
     Map,

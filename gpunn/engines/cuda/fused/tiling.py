@@ -1,6 +1,6 @@
 """How a warp's lanes share a product, chosen by a count of the cycles that each way would take.
 
-The counts are those of a generic multiprocessor. They rank the ways, and `estimate.Costs` makes them seconds.
+The counts are those of a generic multiprocessor. They only rank the ways.
 """
 
 from __future__ import annotations
@@ -10,13 +10,12 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from gpunn.formulas.formula import Formula
+from gpunn.program.formulas.formula import Formula
 
 THREADS, WARPS = 256, 8
 SCHEDULERS = 4  # each issues one warp's instruction a cycle
 SHARED_LOAD_CYCLES, GLOBAL_LOAD_CYCLES = 3, 4  # for which a warp's load of packs holds the load unit
 SHARED_LATENCY, L2_LATENCY = 30, 250
-L2_BYTES_PER_CYCLE = 64  # to one multiprocessor, while the others leave the cache alone
 
 _POWERS = 1, 2, 4, 8, 16, 32
 _LONG_PRIMITIVES = {"divide", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "expit", "ndtr", "sin", "cos"}
@@ -67,9 +66,7 @@ def product_tiling(
     conflicting = (8, 16) if through_l2 and transposed else ()
     unit_lanes = [lanes for lanes in _POWERS if row_lanes * lanes <= 32 and lanes not in conflicting]
     rows = [count for count in _POWERS[:4] if row_lanes * count <= tile]
-    best = min(itertools.starmap(tiling, itertools.product(unit_lanes, rows)))
-    transfer = units * terms * 16 / pack / L2_BYTES_PER_CYCLE if through_l2 else 0
-    return best._replace(cycles=max(best.cycles, transfer + L2_LATENCY * through_l2))
+    return min(itertools.starmap(tiling, itertools.product(unit_lanes, rows)))
 
 
 @cache
@@ -91,10 +88,3 @@ def outer_product_tiling(inputs: int, units: int, tile: int, pack: int) -> Tilin
     # is wide enough, in one row of the gradient.
     unit_lanes = next((lanes for lanes in (1, 2, 4) if lanes * pack >= units), 8)
     return min(tiling(unit_lanes, lanes) for lanes in _POWERS if 8 <= unit_lanes * lanes <= 32)
-
-
-def by_row_cycles(units: int, tile: int, width: int, each: int) -> float:
-    """Of a stage in which a lane takes `width` units at a time, at `each` instructions a unit."""
-    lanes = min(32, THREADS // tile)
-    warps = min(tile, WARPS) / SCHEDULERS
-    return math.ceil(units / (lanes * width)) * (width * each * warps + SHARED_LATENCY)

@@ -30,6 +30,7 @@ from gpunn.engines.numba.records import (
     SOURCE,
     SPARSE,
     STEP,
+    WRITE_LINES,
 )
 
 _AHEAD = 8  # rows: shuffled ones come from main memory, which is this far away
@@ -67,6 +68,13 @@ def read_rows(dtype: Any, stored: Any, looks_up: bool) -> Any:
         source, rows, columns = record(r.source, SOURCE), pointer(r.rows, np.int64), r.columns
         across, table = source.across, source.table
         scaling = pointer(r.scaling + 16 * columns * record(step, STEP).model, np.float64)
+        if (
+            columns == 1 and not r.scaling
+        ):  # with no loop inside, the loads of many rows overlap by themselves
+            for b in range(r.count):
+                value = read(table, source.address + max(0, rows[b]) * source.down)
+                pointer(r.out + b * r.pitch, dtype)[0] = value if rows[b] >= 0 else 0
+            return
         row_bytes = min(_PREFETCHED_BYTES, (columns - 1) * across + 64)
         for b in range(-_AHEAD, r.count):
             if b + _AHEAD < r.count:
@@ -203,5 +211,22 @@ def sparse_outer_product(dtype: Any, *storage: Any) -> Any:
             for entry in own:
                 ask_ahead(s, entry, own.stop, 0)
                 add_multiple(line(s, entry), value(s, entry), s.lines + b * s.pitch, s.units)
+
+    return op
+
+
+def write_lines(dtype: Any) -> Any:
+    """Copy a step's result to its place among those of all the steps and models."""
+
+    def op(arguments: int, step: int) -> None:
+        w, s = record(arguments, WRITE_LINES), record(step, STEP)
+        first = w.out + s.model * w.model_pitch + s.batch // w.models * w.step_pitch
+        for line in range(w.lines):
+            source, out = (
+                pointer(w.source + line * w.source_pitch, dtype),
+                pointer(first + line * w.line_pitch, dtype),
+            )
+            for row in range(w.count):
+                out[row] = source[row]
 
     return op

@@ -11,11 +11,12 @@ from gpunn.engines.numba.native.vectors import (
     REGISTER_LANES,
     in_float64,
     load_first,
+    multiply_add,
     store_first,
     sum_lanes,
     zeros,
 )
-from gpunn.engines.numba.records import ADD, MEASURE, NORM, STEP
+from gpunn.engines.numba.records import ADD, LINE_SUMS, MEASURE, NORM, STEP
 
 
 def add(dtype: Any) -> Any:
@@ -47,5 +48,25 @@ def measure(dtype: Any) -> Any:
             squares += g * g
         totals = pointer(step.totals, np.float64)
         totals[NORM] = sum_lanes(squares) + (0.0 if m.is_first else totals[NORM])
+
+    return op
+
+
+def line_sums(dtype: Any) -> Any:
+    """The gradient of a layer with one unit: each line of h times δ.
+
+    A product would use one lane of a vector.
+    """
+    size, lanes = np.dtype(dtype).itemsize, REGISTER_LANES[dtype]
+
+    def op(arguments: int, step: int) -> None:
+        s, zero = record(arguments, LINE_SUMS), zeros(dtype, lanes)
+        out, count, delta = pointer(s.out, dtype), s.count, s.delta
+        for line in range(s.lines):
+            h, total = s.h + line * s.pitch, zero
+            for i in range(0, count, lanes):
+                x = load_first(h + i * size, zero, count - i)
+                total = multiply_add(x, load_first(delta + i * size, zero, count - i), total)
+            out[line] = sum_lanes(total) + out[line] if s.adds else sum_lanes(total)
 
     return op

@@ -70,7 +70,7 @@ def transpose_tile(
     """Turn a TILE × TILE block in registers. Addresses and pitches are in bytes.
 
     Moving a number to the other half of a register is slow. So the loads put each in the half where it will
-    end, and the halves are then turned as two 4 × 4 blocks.
+    end, and the halves are then transposed as two 4 × 4 blocks.
     """
 
     def emit(c: Any, b: Any, s: Any, a: Any) -> None:

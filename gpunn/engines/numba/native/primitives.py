@@ -190,10 +190,10 @@ _half_pi_low = _by_type(-1.7151245100058819e-15, -1.4973849048591698e-33)
 _largest_angle = _by_type(1e5, 1e9)  # for which those are enough
 
 
-def _wave(name: str, quarter_turns: int) -> Any:
+def _sinusoid(name: str, quarter_turns: int) -> Any:
     from_c_library = lanewise(lambda builder, x: call_llvm(builder, name, x))
 
-    def wave(x: Any) -> Any:
+    def sinusoid(x: Any) -> Any:
         k = _round(x * (2 / math.pi))
         r = _exact_multiply_add(-k, _half_pi_high(x), x)
         r = _exact_multiply_add(-k, _half_pi_middle(x), r)
@@ -204,10 +204,10 @@ def _wave(name: str, quarter_turns: int) -> Any:
         too_large = absolute(x) > _largest_angle(x)
         return where(too_large, from_c_library(x), result) if any_lane(too_large) else result
 
-    return jit(wave)
+    return jit(sinusoid)
 
 
-sin, cos = _wave("sin", 0), _wave("cos", 1)
+sin, cos = _sinusoid("sin", 0), _sinusoid("cos", 1)
 
 
 def _tail_coefficients(degree: int) -> Any:

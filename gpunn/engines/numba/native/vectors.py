@@ -23,15 +23,15 @@ from gpunn.engines.numba.native.instructions import I32, instruction
 REGISTER_LANES = {np.float32: VECTOR_BYTES // 4, np.float64: VECTOR_BYTES // 8}
 
 
-class Vector(types.Type):
+class Register(types.Type):
     def __init__(self, element: Any, lanes: int) -> None:
         self.element, self.lanes = element, lanes
-        super().__init__(f"Vector({element}, {lanes})")
+        super().__init__(f"Register({element}, {lanes})")
 
 
-@register_model(Vector)
+@register_model(Register)
 class _Model(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Vector) -> None:
+    def __init__(self, manager: Any, kind: Register) -> None:
         element = manager.lookup(kind.element).get_value_type()
         super().__init__(manager, kind, ir.VectorType(element, kind.lanes))  # type: ignore[no-untyped-call]
 
@@ -50,14 +50,14 @@ def _repeat(builder: Any, number: Any, count: int) -> Any:
     return builder.shuffle_vector(first, empty, constant(ir.VectorType(I32, count), 0))
 
 
-def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
-    if isinstance(kind, Vector):
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Register) -> Any:
+    if isinstance(kind, Register):
         return value
     return _repeat(builder, context.cast(builder, value, kind, vector.element), vector.lanes)
 
 
-def _vector_among(*kinds: Any) -> Vector | None:
-    return next((kind for kind in kinds if isinstance(kind, Vector)), None)
+def _vector_among(*kinds: Any) -> Register | None:
+    return next((kind for kind in kinds if isinstance(kind, Register)), None)
 
 
 def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,6 +115,7 @@ _OPERATORS = {
     operator.mul: _arithmetic("fmul", "mul"),
     operator.truediv: _arithmetic("fdiv", "udiv"),
     operator.xor: lambda builder, x, y: builder.xor(x, y),
+    operator.and_: lambda builder, x, y: builder.and_(x, y),
     operator.rshift: lambda builder, x, y: builder.lshr(x, y),
     operator.lt: _comparison("<"),
     operator.le: _comparison("<="),
@@ -125,10 +126,10 @@ _OPERATORS = {
 }
 for _operator, _emit in _OPERATORS.items():
     type_callable(_operator)(lambda context: lambda x, y: _vector_among(x, y))
-    for _kinds in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+    for _kinds in ((Register, Register), (Register, types.Number), (types.Number, Register)):
         lower_builtin(_operator, *_kinds)(_lowering(_emit))
 type_callable(operator.neg)(lambda context: lambda x: _vector_among(x))
-lower_builtin(operator.neg, Vector)(_lowering(lambda builder, x: builder.fneg(x)))
+lower_builtin(operator.neg, Register)(_lowering(lambda builder, x: builder.fneg(x)))
 
 
 def _is_true(builder: Any, x: Any) -> Any:
@@ -147,20 +148,20 @@ def zeros(context: Any, dtype: Any, lanes: Any) -> Any:
     """Other functions take this as `like`, for its type. A long vector takes several registers."""
     if not isinstance(lanes, types.IntegerLiteral):
         return None  # Numba then asks again, with the number
-    vector = Vector(dtype.instance_type, lanes.literal_value)
+    vector = Register(dtype.instance_type, lanes.literal_value)
     return vector(dtype, lanes), lambda c, b, s, a: ir.Constant(c.get_value_type(vector), None)
 
 
 @instruction
 def in_float64(context: Any, x: Any) -> Any:
-    wide = Vector(types.float64, x.lanes)
+    wide = Register(types.float64, x.lanes)
     return wide(x), lambda c, b, s, a: a[0] if x == wide else b.fpext(a[0], c.get_value_type(wide))
 
 
 @instruction
 def lane_numbers(context: Any, like: Any) -> Any:
     """0, 1, 2 … as uint32."""
-    return Vector(types.uint32, like.lanes)(like), lambda c, b, s, a: _lane_numbers(like.lanes)
+    return Register(types.uint32, like.lanes)(like), lambda c, b, s, a: _lane_numbers(like.lanes)
 
 
 @instruction

@@ -1,1 +1,0 @@
-"""A traced formula as NumPy calls, Numba source, CUDA C++ or ONNX nodes."""

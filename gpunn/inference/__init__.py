@@ -1,1 +1,0 @@
-"""Running a network outside training: predicting, and looking inside it."""

@@ -1,0 +1,1 @@
+"""A traced formula as NumPy calls, Numba source or CUDA C++."""

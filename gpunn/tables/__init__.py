@@ -1,1 +1,0 @@
-"""From a raw table to a network's inputs."""

@@ -1,0 +1,1 @@
+"""Modelling a table: the recipe, validation, intervals and explanations."""
