@@ -126,6 +126,9 @@ class Ensemble:
         if self.head.objective.link:
             y = self.head.predict_from(self.each(u))
             return (y[0] if len(y) == 1 else (y * to_device_of(self.shares, y)).sum(axis=0)).astype(dtype)
+        quick = self.head.output.mean_of_row if self.scaling is None else None
+        if quick and u.shape[2] == 1 and type(u) is np.ndarray and (y := quick(u, self.shares)) is not None:
+            return y.astype(dtype)
         y = self.head.activate(u.astype(dtype, copy=False))
         if len(y) == 1 and self.scaling is None:
             return y[0]

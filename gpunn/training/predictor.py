@@ -161,7 +161,7 @@ class Predictor:
 
     def run_row(self, row: Array, step: Step) -> Array:
         bound = self._small_pass(1, step)
-        values = bound.run(row).copy(order="K")
+        values = bound.run(row).copy()
         self._spare.append(bound)
         return values
 

@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 from gpunn.data.heads import Head
 from gpunn.program.architecture import Architecture
@@ -37,6 +38,15 @@ def test_rows_served_one_at_a_time_by_many_threads_get_the_weighted_mean(loss):
         served = list(pool.map(lambda row: ensemble.map(Ensemble.outputs, row[None], "cpu"), INPUTS))
     assert_close(np.vstack(served), expected, 1e-12)
     assert_close(ensemble.map(Ensemble.outputs, INPUTS, "cpu"), expected, 1e-12)
+
+
+@pytest.mark.parametrize("scale", [3.0, 7.0, 100.0])
+def test_one_rows_smallest_probability_keeps_its_digits_however_large_the_logits(scale):
+    states = members(3, "cross_entropy", scale)
+    expected = np.tensordot(WEIGHTS, softmax([logits(state) for state in states], axis=2), 1)
+    ensemble = Ensemble(Head("cross_entropy", 3), states, WEIGHTS)
+    served = np.vstack([ensemble.map(Ensemble.outputs, row[None], "cpu") for row in INPUTS])
+    np.testing.assert_allclose(served, expected, rtol=1e-9, atol=1e-300, equal_nan=False)
 
 
 def test_one_row_that_overflows_gets_a_warning():
