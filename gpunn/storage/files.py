@@ -20,7 +20,7 @@ from gpunn.storage.migrations import FORMAT_VERSION, check_version
 from gpunn.storage.migrations.models import upgrade_model
 from gpunn.storage.writing import PathLike as PathLike
 from gpunn.storage.writing import PathOrFile as PathOrFile
-from gpunn.storage.writing import is_stream, obstacle_to_writing, write_atomically
+from gpunn.storage.writing import holds_data, is_stream, obstacle_to_writing, write_atomically
 
 _FORMAT = "gpunn"
 _MARK = b'"format":"gpunn"'
@@ -155,7 +155,7 @@ def check_writable(name: str, path: Any) -> None:
 def obstacle_to_replacing(path: PathLike) -> str | None:
     """Why a model may not take the place of what is there: a model replaces only a model."""
     target = os.path.realpath(path)
-    if is_stream(path) or not os.path.isfile(target) or not os.path.getsize(target) or is_model(target):
+    if not holds_data(path) or is_model(target):
         return None
     with open(target, "rb") as file:
         is_foreign = _read_header(file)[8:9] == b"{"

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gpunn.errors import warn
-from gpunn.storage.writing import PathLike, write_atomically
+from gpunn.storage.writing import PathLike, holds_data, write_atomically
 
 try:
-    from onnx import checker, defs, helper, numpy_helper
+    from onnx import ModelProto, checker, defs, helper, numpy_helper
 except ImportError as error:
     raise ImportError('to_onnx needs the onnx package: pip install ".[onnx]".') from error
 
@@ -23,6 +24,13 @@ def onnx_type(dtype: Any) -> int:
     """ONNX's number for a NumPy type. Text is `str` or `object`."""
     dtype = np.dtype(dtype)
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(object) if dtype.kind == "U" else dtype))
+
+
+def _is_onnx(path: PathLike) -> bool:
+    """By its ending, or by the start that gpunn gives it."""
+    start = ModelProto(ir_version=_IR_VERSION, producer_name="gpunn").SerializeToString()
+    with open(path, "rb") as file:
+        return os.path.realpath(path).lower().endswith(".onnx") or file.read(len(start)) == start
 
 
 class Graph:
@@ -101,6 +109,11 @@ class Graph:
         self.constants = {name: array for name, array in self.constants.items() if name in needed}
 
     def save(self, path: PathLike) -> None:
+        if holds_data(path) and not _is_onnx(path):
+            raise ValueError(
+                f"{os.fspath(path)!r} was not written: it holds something other than an ONNX model. "
+                "Name another file, or delete it first."
+            )
         self.prune(output.name for output in self._outputs)
         if (size := sum(array.nbytes for array in self.constants.values())) > _MOST_BYTES:
             raise ValueError(f"The weights take {size:,} bytes, and one ONNX file holds 2 GB. Use save.")

@@ -26,6 +26,12 @@ def is_stream(path: PathLike) -> bool:
     return is_special or descriptor_of(path) is not None
 
 
+def holds_data(path: PathLike) -> bool:
+    """Whether writing to the path would replace a file that is not empty."""
+    target = os.path.realpath(path)
+    return not is_stream(path) and os.path.isfile(target) and os.path.getsize(target) > 0
+
+
 def descriptor_of(path: PathLike) -> int | None:
     """The open descriptor that a name such as /dev/stdout stands for."""
     name = os.path.abspath(path)

@@ -80,3 +80,23 @@ def test_a_large_mean_with_a_small_spread_needs_float64(where, run):
         run(model, rows.astype(np.float32), dtype="float32")
     with pytest.raises(ValueError, match="dtype='float16' is not allowed"):
         run(model, rows, dtype="float16")
+
+
+def test_an_export_replaces_only_an_onnx_file(tmp_path):
+    net, table, saved = (
+        network(next(iter(NETWORKS)), "float32"),
+        tmp_path / "t.csv",
+        tmp_path / "m.safetensors",
+    )
+    table.write_text("a,b\n1,2\n")
+    net.save(saved)
+    (link := tmp_path / "link.onnx").symlink_to(table)
+    for path in (table, saved, link):
+        before = path.read_bytes()
+        with pytest.raises(ValueError, match="something other than an ONNX model"):
+            net.to_onnx(path)
+        assert path.read_bytes() == before
+    (tmp_path / "other.onnx").write_bytes(b"another exporter's")
+    for name in ("other.onnx", "graph", "graph"):
+        net.to_onnx(tmp_path / name)
+    assert (tmp_path / "other.onnx").read_bytes() == (tmp_path / "graph").read_bytes()
