@@ -11,7 +11,15 @@ import numpy as np
 
 from gpunn.columns.cells import Cells, Coded, Typed
 from gpunn.columns.errors import WAY_OUT
-from gpunn.columns.parsing import LONGEST, POSIX_FIRST_YEAR, Reading, is_currency, parse, stated_convention
+from gpunn.columns.parsing import (
+    LONGEST,
+    POSIX_FIRST_YEAR,
+    Reading,
+    as_first_of_month,
+    is_currency,
+    parse,
+    stated_convention,
+)
 from gpunn.columns.readers import THOUSANDS_POINT, DateReader, Findings, NumberReader, plain_numbers
 from gpunn.columns.time_zones import name_of, offsets_at
 from gpunn.program.parameters import Array
@@ -27,7 +35,7 @@ _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _RESEMBLES = {
     "date": re.compile(
         rf"\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}\b.*|\d\d?:\d\d.*|\d{{4}}[-/]\d\d|\d\d?[-/]\d{{4}}"
-        rf"|(\w+, )?(\d\d?\w{{0,2}}\W{{1,2}})?{_MONTH}\W{{1,2}}\d.*",
+        rf"|(0[1-9]|1[0-2])/\d\d|(\w+, )?(\d\d?\w{{0,2}}\W{{1,2}})?{_MONTH}\W{{1,2}}\d.*",
         re.IGNORECASE,
     ),
     "number": re.compile(r"[-+−($€£¥\s]*+\d[\d.,'’\s]*+(\)|-|[%$€£¥]|(?!st|nd|rd|th)[^\W\d]{1,3})?"),
@@ -63,7 +71,23 @@ def guess(cells: Cells, hints: frozenset[str] = frozenset()) -> Guess:
     sample = cells.values[:: max(1, len(cells.values) // _SAMPLED_VALUES)]
     if len(sample) > _FEW_VALUES and 4 * sum(map(_may_be_number_or_date, sample)) < len(sample):
         return Guess()
-    return _from_readings(cells, padded, hints)
+    months = list(map(as_first_of_month, cells.values))
+    if not _end_in_years([month for month, value in zip(months, cells.values) if month is not value]):
+        return _from_readings(cells, padded, hints)
+    found = _from_readings(replace(cells, values=months), padded, hints)
+    if isinstance(found.reader, DateReader):
+        return replace(found, reader=replace(found.reader, short_months=True))
+    return found
+
+
+def _end_in_years(months: list[str]) -> bool:
+    """Whether the 21 of Feb-21 is a year: some such number is no day, or the months follow without a gap."""
+    if not months:
+        return False
+    seconds = np.array([parse(month).value for month in months])
+    gaps = np.diff(np.unique(seconds.astype("M8[s]").astype("M8[M]"))).astype(np.int64)
+    is_run = len(gaps) > 1 and set(gaps) in ({1}, {3})
+    return is_run or not all(1 <= int(month[-2:]) <= 31 for month in months)
 
 
 def unambiguous_numbers(values: list[Any]) -> Array | None:

@@ -21,6 +21,10 @@ MISSING_WORDS = frozenset(
     ["", "na", "n/a", "#n/a", "#na", "nan", "-nan", "nat", "null", "none", "<na>", "\\n", "?", "-", "."]
 )
 _EPOCH = dt.datetime(1970, 1, 1)
+# Typographic and full-width characters. NFKC would do more than is safe: it makes 102 of 10².
+_PLAIN_SIGNS = str.maketrans("\u2212\u2013\u00a0\u202f\u2009\u3000\u2019\uffe5", "--    '¥") | {
+    ord(sign) + 0xFEE0: ord(sign) for sign in "0123456789.,+-/:%$()"
+}
 
 
 class Reading(NamedTuple):
@@ -103,6 +107,7 @@ def _parse_text(text: str, first_year: int) -> Reading:
     text = text.lower()
     if text in MISSING_WORDS:
         return _MISSING
+    text = text.translate(_PLAIN_SIGNS)
     return _TRUTH.get(text) or _number(text) or _duration(text) or _date(text, first_year) or _WORD
 
 
@@ -115,7 +120,6 @@ _AMOUNT = re.compile(
     r"(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?\.?)(?P<exponent>e[+-]?\d+)?"
     rf"(?: ?(?P<after>%|{_CURRENCY})| (?P<word>[^\W\d_]{{1,3}}))?(?P<last_sign>-?)"
 )
-_PLAIN_SIGNS = str.maketrans("\u2212\u2013\u00a0\u202f\u2009\u2019", "--   '")
 # For each decimal mark. Groups have three digits, or in India two before the last.
 _DIGITS = {
     mark: re.compile(
@@ -128,7 +132,6 @@ _GROUP_MARKS = str.maketrans("", "", ".,' ")
 
 
 def _number(text: str) -> Reading | None:
-    text = text.translate(_PLAIN_SIGNS)
     in_brackets = text.startswith("(") and text.endswith(")")  # an accountant's minus
     match = _AMOUNT.fullmatch(text[1:-1] if in_brackets else text)
     if not match:
@@ -177,6 +180,13 @@ _WITH_MONTH_NAME = re.compile(
     r"(?:(\d{1,4})(?:st|nd|rd|th)?[-/. ]*)?([a-z]{3,9})[-/., ]*"
     r"(\d{1,4})(?:(?:st|nd|rd|th)?[-/., ]+(\d{2,4}))?"
 )
+_SHORT_MONTH = re.compile(r"\s*+([a-z]{3,9})(?:-|[- ]?['\u2019])(\d\d)\s*+", re.IGNORECASE)
+
+
+def as_first_of_month(cell: Any) -> Any:
+    """Rewrites Feb-21, a spreadsheet's February 2021, so that `parse` reads it. Other cells are kept."""
+    match = isinstance(cell, str) and _SHORT_MONTH.fullmatch(cell)
+    return f"1 {match[1]} {match[2]}" if match and match[1].lower() in _MONTHS else cell
 
 
 def _moment(value: dt.datetime) -> Reading:
@@ -203,7 +213,6 @@ def _duration(text: str) -> Reading | None:
 
 
 def _date(text: str, first_year: int) -> Reading | None:
-    text = text.translate(_PLAIN_SIGNS)
     if match := _TIME_BEFORE_YEAR.fullmatch(text):
         text = match.expand(r"\1 \3 \2")
     seconds, offset = 0.0, None

@@ -19,6 +19,7 @@ from gpunn.columns.parsing import (
     MISSING_WORDS,
     POSIX_FIRST_YEAR,
     Reading,
+    as_first_of_month,
     is_currency,
     parse,
     stated_convention,
@@ -139,6 +140,7 @@ class DateReader:
     zone: str = ""  # the name of that zone, to which other zones are converted
     offsets: list[float] = field(default_factory=list)  # from UTC, where it has no name; the commonest first
     ignores: list[str] = field(default_factory=list)  # problems that fit met too, and took for missing values
+    short_months: bool = False  # whether Feb-21 is a month and its year
 
     def read(self, column: Any, findings: Findings) -> Array:
         return self.read_all(read_cells(column), findings)
@@ -159,7 +161,8 @@ class DateReader:
         return seconds
 
     def read_cell(self, cell: Any, findings: Findings) -> float:
-        return self.choose(cell, parse(cell, self.first_year), findings)
+        spelled = as_first_of_month(plain(cell)) if self.short_months else cell
+        return self.choose(cell, parse(spelled, self.first_year), findings)
 
     def choose(self, cell: Any, reading: Reading, findings: Findings) -> float:
         """Of the cell's possible meanings, the one that fits this column."""

@@ -21,6 +21,7 @@ AMOUNTS = (3000 * X + 0.5).round(1)
 MIDNIGHTS = pd.date_range("2022-02-04", periods=ROWS, freq="3D")
 MONTHS = pd.date_range("2010-01-01", periods=ROWS, freq="MS")
 EUROPEAN = str.maketrans(".,", ",.")
+FULL_WIDTH = {code: code + 0xFEE0 for code in range(0x21, 0x7F)}
 
 
 def assert_same(actual, expected):
@@ -72,6 +73,7 @@ def test_every_container_of_numbers_gives_the_same_inputs(frame):
         "USD {}".format,
         "{}%".format,
         "{} kg".format,
+        lambda x: f"${x:,.2f}".translate(FULL_WIDTH),
     ],
 )
 def test_numbers_are_read_wherever_the_column_has_one_reading(spell):
@@ -137,12 +139,37 @@ def test_periods_and_their_text_are_their_first_days():
 
 
 @pytest.mark.parametrize(
+    ("form", "months"),
+    [
+        ("%b-%y", MONTHS[:30]),
+        ("%b '%y", MONTHS[:90:3]),
+        ("%B-%y", pd.date_range("1950-01-01", periods=40, freq="7MS")),
+    ],
+)
+def test_a_spreadsheets_months_are_dates_where_their_numbers_must_be_years(form, months):
+    texts = with_missing(months.repeat(4).strftime(form))
+    encoder, encoded = fit(one(texts))
+    assert_close(encoded, fit(one(with_missing(months.repeat(4))))[1], 0)
+    later = months[-1] + pd.DateOffset(months=14)
+    assert_close(inputs(encoder, {"c": later.strftime(form)}), inputs(encoder, {"c": later}), 0)
+
+
+def test_full_width_dates_are_dates_and_a_power_is_not_a_number():
+    assert_same(
+        values(one([day.translate(FULL_WIDTH) for day in MIDNIGHTS.strftime("%Y/%m/%d")])), seconds(MIDNIGHTS)
+    )
+    assert parsing.parse("10²").kind == "word"
+
+
+@pytest.mark.parametrize(
     ("texts", "what"),
     [
         ([f"{'$€'[n % 2]}{n}" for n in WHOLE], "numbers"),
         ([f"{n}%" if n % 2 else f"0.{n}1" for n in WHOLE], "numbers"),
         ([f"{n}k" for n in WHOLE], "numbers"),
         ([f"{n:05}" for n in WHOLE], "numbers"),
+        (pd.date_range("2021-01-01", periods=ROWS // 2).repeat(2).strftime("%b-%d"), "dates or times"),
+        (MONTHS[: ROWS // 4].repeat(4).strftime("%m/%y"), "dates or times"),
         ([day.strftime("%d/%m/%Y" if i % 2 else "%m/%d/%Y") for i, day in enumerate(DAYS)], "dates or times"),
     ],
 )
@@ -206,6 +233,7 @@ def test_text_at_prediction_is_read_as_the_typed_column_of_fit_suggests(fitted, 
         ([f"${n}" for n in WHOLE], ["€5"], r"holds \['€5'\]"),
         (DAYS, ["01/02/2024", "13/02/2024"], "two readings, as in '01/02/2024'"),
         (DAYS.strftime("%d/%m/%Y"), ["02/13/2024"], r"the day first, but holds \['02/13/2024'\]"),
+        (DAYS, ["Feb-21"], r"'c' was fitted as dates, but holds \['Feb-21'\]"),
         (DAYS, [20240102], "'c' was fitted as dates"),
         (X, [[1], [2]], "'c' has cells that are not one value"),
         (X, [1j], "'c' has cells that are not one value"),
