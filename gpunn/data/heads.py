@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpunn.data import loss_scaling
 from gpunn.data.arrays import is_sparse, namespace, to_device_of, to_host
 from gpunn.data.reading import as_numbers, check_finite, check_length
-from gpunn.data.row_scaling import row_terms, search_scaling
 from gpunn.data.rows import Rows
 from gpunn.data.summary import Moments, column_moments
 from gpunn.program.architecture import Architecture, target_columns
@@ -25,7 +25,7 @@ from gpunn.program.formulas.own_losses import Loss, RowLoss
 from gpunn.program.parameters import Array
 
 _TINY = 1e-12
-_SAMPLED_ROWS = 2000  # for a best constant that has no closed form
+_FEW_ROWS = 10
 _ROUNDED_SUM = 0.02  # how far a row of rounded probabilities may be from adding up to 1
 
 
@@ -176,15 +176,17 @@ class Head:
     def scaling(self, rows: Rows, otherwise: Array = None) -> Array:
         """The shift and factor, (2, outputs), that bring the last layer's values to a size near 1."""
         if isinstance(self.loss, RowLoss):
-            found = search_scaling(self.loss, *_sample(rows))
+            found = loss_scaling.for_row_loss(self.loss, *_sample(rows))
             if count := rows.total(int(found is not None)):
                 return rows.total(np.zeros((2, self.outputs)) if found is None else found) / count
             return np.repeat([[0.0], [1.0]], self.outputs, axis=1) if otherwise is None else otherwise
         if isinstance(self.loss, Loss):
-            return rows.total(self._search_scaling(*_sample(rows))) / rows.total(1)
+            return rows.total(loss_scaling.for_loss(self._terms, *_sample(rows))) / rows.total(1)
         return self.scaling_for(rows.moments(rows.data.targets))
 
     def scaling_for(self, moments: Moments) -> Array:
+        if isinstance(self.loss, Loss):
+            return loss_scaling.from_moments(self._terms, moments.mean, np.sqrt(moments.variance))
         scaling = moments.standardising()
         if not self.can_centre:  # counts are only brought to a mean of 1
             scaling = np.stack([np.zeros_like(scaling[0]), 1 / np.where(scaling[0] > 0, scaling[0], 1)])
@@ -204,25 +206,13 @@ class Head:
         spread = np.fmin(np.abs(high - middle), np.abs(middle - low))
         return np.stack([middle, 1 / np.where(spread > 0, spread, 1)])
 
-    def _search_scaling(self, targets: Array, weights: Array) -> Array:
-        """Estimate the scaling of u under a user's loss, where u may be in any units.
-
-        The shift is the best constant u. The scale is how far that moves for the above-average targets.
-        """
-        scaling = np.repeat([[0.0], [1.0]], self.outputs, axis=1)
-        for number, t in enumerate(targets.T):
-            if len(known := t[~np.isnan(t)]):
-                shift, high = self._best_constant(t, weights), known[known > known.mean()]
-                # For targets of 0 and 1, the best log odds of the high ones would be infinite.
-                has_scale = len(high) and not np.isin(known, (0, 1)).all()
-                scale = abs(self._best_constant(high) - shift) if has_scale else 1
-                scaling[:, number] = shift, 1 / (scale or 1)
-        return scaling
-
     def loss_factor(self, rows: Rows, scaling: Array) -> float:
         """For a loss that sees the data's own units: the factor that gives it a slope near 1 in u."""
         targets, _ = _sample(rows)
-        slopes = np.abs(self._terms(np.broadcast_to(scaling[0], (len(targets), self.outputs)), targets)[1])
+        u = np.broadcast_to(scaling[0], (len(targets), self.outputs))
+        if rows.total(len(targets)) < _FEW_ROWS:  # they may all lie at the shift, where there is no slope
+            u, targets = np.vstack([u - 1 / scaling[1], u + 1 / scaling[1]]), np.vstack([targets, targets])
+        slopes = np.abs(self._terms(u, targets)[1])
         slopes = np.broadcast_to(slopes / scaling[1], (len(targets), self.outputs))
         known = slopes[np.isfinite(slopes) & (isinstance(self.loss, RowLoss) or ~np.isnan(targets))]
         total, count = rows.total(np.array([known.sum(), len(known)]))
@@ -307,7 +297,9 @@ class Head:
             totals = np.bincount(targets, weights, self.outputs)
             return np.log((totals / totals.sum()).clip(1e-6))
         if not self.estimates_mean:
-            return np.array([self._best_constant(column, weights) for column in targets.T])
+            return np.array(
+                [loss_scaling.best_constant(self._terms, column, weights) for column in targets.T]
+            )
         mean = column_moments(targets, weights).mean
         if self.output is SIGMOID:
             return np.log(mean.clip(1e-6) / (1 - mean).clip(1e-6))
@@ -320,25 +312,9 @@ class Head:
     def _terms(self, u: Array, t: Array) -> tuple[Array, ...]:
         terms: Any = self.objective.terms
         if isinstance(terms, RowLoss):
-            return row_terms(terms, u, t)
+            return loss_scaling.row_terms(terms, u, t)
         with np.errstate(all="ignore"):
             return tuple(terms(u, t, *([self.loss_parameter] if self.loss_parameter else [])))
-
-    def _best_constant(self, t: Array, weights: Array = None) -> float:
-        """A grid search over the targets' range, and over the range of plausible logarithms and log odds."""
-        rows = np.flatnonzero(~np.isnan(t))
-        rows = rows[:: 1 + len(rows) // _SAMPLED_ROWS]
-        t, weights = t[rows].astype(np.float64), None if weights is None else weights[rows] + _TINY
-        candidates = np.union1d(np.quantile(t, np.linspace(0, 1, 33)), np.arange(-30, 30))
-        for _ in range(3):
-            terms = np.broadcast_to(self._terms(candidates[:, None], t)[0], (len(candidates), len(t)))
-            with np.errstate(all="ignore"):
-                losses = np.average(terms, axis=1, weights=weights)
-            best = int(np.where(np.isfinite(losses), losses, np.inf).argmin())
-            constant, last = candidates[best], len(candidates) - 1
-            candidates = np.linspace(candidates[max(0, best - 1)], candidates[min(last, best + 1)], 17)
-            candidates = np.union1d(candidates, [constant])
-        return float(constant)
 
 
 _SHARED = [item.name for item in fields(Head) if item.name != "outputs"]  # also fields of `Architecture`
@@ -420,7 +396,7 @@ class Quantities(Head):
 
 def _sample(rows: Rows) -> tuple[Array, Array]:
     """The targets and weights of a sample of the rows with nonzero weight, on the host."""
-    some = rows.sample(_SAMPLED_ROWS)
+    some = rows.sample(loss_scaling.SAMPLED_ROWS)
     return to_host(some.targets).astype(np.float64), some.weights
 
 

@@ -145,7 +145,8 @@ def _values(rows: Rows, head: Head) -> Array:
 def is_badly_scaled(rows: Rows, head: Head) -> bool:
     X = rows.data.X
     # The targets' size does not tell how far a logarithm or a σ starts from where it belongs.
-    if (head.objective.link or isinstance(head.loss, RowLoss)) and not is_sparse(X):
+    is_indirect = head.objective.link or head.objective.is_for_amounts or isinstance(head.loss, RowLoss)
+    if is_indirect and not is_sparse(X):
         return True
     if not is_sparse(X):
         return bool(rows.total(Seen.of(_values(rows, head)).is_badly_scaled(X.shape[1])))
@@ -240,14 +241,8 @@ def follow_stream(state: State, head: Head, rows: Rows) -> State:
     if head.can_scale and isinstance(head.objective.terms, RowLoss):
         targets = _revised_for_rows(state, head, values[:, of_y], before, seen, keeps_weights[of_y])
     elif head.can_scale:
-        wanted, is_users = head.scaling_for(seen.moments(of_y)), isinstance(head.loss, Loss)
-        if is_users:  # the mean stands for the earlier rows
-            sample = np.vstack([values, np.where(seen.rows, seen.mean, np.nan)])[:, of_y]
-            wanted = head.scaling(Rows(Dataset(sample, sample)))
-            if state.target_scaling is not None:  # rows close to the mean say nothing about the scale
-                is_far = (np.abs(values - seen.mean) > 0.9 * np.sqrt(seen.variance))[:, of_y].any(axis=0)
-                wanted = np.where(is_far, wanted, state.target_scaling)
-        centres = head.can_centre and not is_users
+        wanted = head.scaling_for(seen.moments(of_y))
+        centres = head.can_centre and not isinstance(head.loss, Loss)
         targets = _revised(state.target_scaling, wanted, before.moments(of_y), keeps_weights[of_y], centres)
     changes_targets, dtype = targets[2] is not state.target_scaling, state.parameters.dtype
     if changes_targets or inputs[2] is not state.input_scaling:
@@ -273,7 +268,10 @@ def _revised_for_rows(
         return [scaling if one is means else head.for_outputs(one) for one in revised]
     mean = np.where(seen.rows, seen.mean, np.nan)[of_y]
     sample = np.vstack([values, mean, mean + np.sqrt(seen.variance[of_y])])  # two rows stand for the earlier
-    wanted = head.scaling(Rows(Dataset(sample, sample)), otherwise=scaling)
+    # Weighted as the earlier rows are, so that one surprising row does not pull the scaling to itself.
+    earlier = before.rows[of_y].max()
+    counts = np.append(np.ones(len(values)), [1 + 0.8 * earlier, 1 + 0.2 * earlier])
+    wanted = head.scaling(Rows(Dataset(sample, sample), counts), otherwise=scaling)
     has_learned = np.array([float(before.varied[of_y].max() >= _ENOUGH)])
     return _revised(scaling, wanted, Moments(has_learned, *np.zeros((3, 1))), keeps_weights.all(), False)
 

@@ -179,6 +179,36 @@ def test_a_gaussian_stream_finds_its_units(rows):
     assert_learned(model, X, mean, sd, 0.3)
 
 
+@gpunn.Loss(prediction=special.expit)
+def logistic(u, t):
+    return np.logaddexp(0, u) - t * u, special.expit(u) - t
+
+
+@gpunn.RowLoss(outputs=1, targets=1, prediction=lambda u: np.exp(u[0]))
+def row_gamma(u, t):
+    return u[0] + t[0] * np.exp(-u[0]), [1 - t[0] * np.exp(-u[0])]
+
+
+@pytest.mark.parametrize(
+    ("loss", "rows"),
+    [("gamma", 32), ("tweedie", 32), (gamma, 1), (row_gamma, 1), (logistic, 1), (logistic, 32)],
+)
+def test_a_stream_finds_the_units_of_a_logarithm_or_log_odds(loss, rows):
+    scores = []
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(2000, 2))
+        mean = special.expit(2 * X[:, 0]) if loss is logistic else 81 * np.exp(X[:, 0] / 2)
+        y = rng.binomial(1, mean) if loss is logistic else rng.gamma(10, mean / 10)
+        model = regressor(
+            loss, learning_rate="constant", learning_rate_init=0.001 * rows**0.8, batch_size="auto"
+        )
+        for start in range(0, len(X), rows):
+            model.partial_fit(X[start : start + rows], y[start : start + rows])
+        scores.append(r2_score(mean, model.predict(X)))
+    assert all(score > 0.7 for score in scores), scores
+
+
 def test_an_ensembles_spread_includes_its_members_disagreement():
     model, X, _ = small_model("gaussian", ensemble=True)
     means, sds = np.array([member.predict(X, return_std=True) for member in model.estimators_]).swapaxes(0, 1)

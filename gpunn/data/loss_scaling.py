@@ -1,4 +1,4 @@
-"""The size of each output of a `RowLoss`, which only the loss can tell: a mean, a logarithm, log odds."""
+"""The size of each output under a user's loss. Only the loss can tell a mean from a logarithm or log odds."""
 
 from __future__ import annotations
 
@@ -10,10 +10,63 @@ from gpunn.program.formulas.own_losses import Loss
 from gpunn.program.parameters import Array
 
 Terms = Callable[[Array], tuple[Array, Array]]  # from one u for all the rows to their losses and δ, (rows, K)
+ElementTerms = Callable[[Array, Array], tuple[Array, ...]]  # from u and t to each one's loss and δ
 
+SAMPLED_ROWS = 2000  # for a best constant that has no closed form
+_TINY = 1e-12
 _MOST_SEARCHES, _MOST_STEPS, _MOST_ROWS = 4, 200, 500
 _USUAL = 4  # an output within this factor of 1 in spread, and this near to 0, trains well as it is
 _DISTANCES = 2.0 ** np.arange(-60, 61)
+
+
+# A loss on each output by itself
+
+
+def for_loss(terms: ElementTerms, targets: Array, weights: Array) -> Array:
+    """Estimate the scaling of u under a `Loss`, where u may be in any units.
+
+    The shift is the best constant u. The scale is how far that moves for the above-average targets.
+    """
+    scaling = np.repeat([[0.0], [1.0]], targets.shape[1], axis=1)
+    for number, t in enumerate(targets.T):
+        if len(known := t[~np.isnan(t)]):
+            shift, high = best_constant(terms, t, weights), known[known > known.mean()]
+            # For targets of 0 and 1, the best log odds of the high ones would be infinite.
+            has_scale = len(high) and not np.isin(known, (0, 1)).all()
+            scale = abs(best_constant(terms, high) - shift) if has_scale else 1
+            scaling[:, number] = shift, 1 / (scale or 1)
+    return scaling
+
+
+def from_moments(terms: ElementTerms, mean: Array, sd: Array) -> Array:
+    """As `for_loss`, for a stream, which keeps only its targets' means and standard deviations."""
+    low, shift, high = np.array(
+        [[best_constant(terms, t[None]) for t in mean + step * sd] for step in (-0.5, 0, 0.5)]
+    )
+    # One side may lie outside the loss's domain, where u runs off to the end of the search.
+    scale = 2 * np.minimum(np.abs(high - shift), np.abs(shift - low))
+    return np.stack([shift, 1 / np.where(scale > 0, scale, 1)])
+
+
+def best_constant(terms: ElementTerms, t: Array, weights: Array = None) -> float:
+    """A grid search over the targets' range, and over the range of plausible logarithms and log odds."""
+    rows = np.flatnonzero(~np.isnan(t))
+    rows = rows[:: 1 + len(rows) // SAMPLED_ROWS]
+    t, weights = t[rows].astype(np.float64), None if weights is None else weights[rows] + _TINY
+    candidates = np.union1d(np.quantile(t, np.linspace(0, 1, 33)), np.arange(-30, 30))
+    for _ in range(3):
+        by_row = np.broadcast_to(terms(candidates[:, None], t)[0], (len(candidates), len(t)))
+        with np.errstate(all="ignore"):
+            losses = np.average(by_row, axis=1, weights=weights)
+        best = int(np.where(np.isfinite(losses), losses, np.inf).argmin())
+        constant, last = candidates[best], len(candidates) - 1
+        candidates = np.linspace(candidates[max(0, best - 1)], candidates[min(last, best + 1)], 17)
+        candidates = np.union1d(candidates, [constant])
+    # Targets that are all 0 or all 1, as a stream's first may be, have an infinite logarithm or log odds.
+    return 0.0 if abs(constant) > 20 and set(t) in ({0}, {1}) else float(constant)
+
+
+# A loss on a whole row
 
 
 @np.errstate(all="ignore")
@@ -26,7 +79,7 @@ def row_terms(loss: Loss, u: Array, t: Array) -> tuple[Array, Array]:
 
 
 @np.errstate(all="ignore")
-def search_scaling(loss: Loss, targets: Array, weights: Array) -> Array:
+def for_row_loss(loss: Loss, targets: Array, weights: Array) -> Array:
     """The shift and factor, (2, outputs), or None if no output has a best value, as with a policy's logits.
 
     The shift is the best constant. An output's scale is how far it must move to change its δ by much.
@@ -43,7 +96,7 @@ def search_scaling(loss: Loss, targets: Array, weights: Array) -> Array:
         return _for_one_row(terms, outputs, targets[0]) if len(targets) else None
     is_free = np.ones(outputs, bool)
     for _ in range(_MOST_SEARCHES):  # an output that runs away is held at 0, and the others are sought again
-        best, is_settled = _best_constant(terms, is_free)
+        best, is_settled = _best_row(terms, is_free)
         if is_settled.all() or not (is_free := is_free & is_settled).any():
             break
     if not is_settled.all():
@@ -63,7 +116,7 @@ def _for_one_row(terms: Terms, outputs: int, targets: Array) -> Array:
     return scaling
 
 
-def _best_constant(terms: Terms, is_free: Array) -> tuple[Array, Array]:
+def _best_row(terms: Terms, is_free: Array) -> tuple[Array, Array]:
     """By Rprop (Riedmiller and Braun), which uses only the slopes' signs, and so needs no units.
 
     Returns u, and which of its outputs have settled.
