@@ -76,7 +76,7 @@ ROWS = {
         Row("ranks", "rows/s", ("wide",), ("gpunn-1x1", "gpunn-1x2", "gpunn-2x1")),
         Row("host-gap", "ms", ("tiny", "many-1024"), _OURS),
         Row("table-one", "µs", ("dict", "frame"), _OURS),
-        Row("table-memory", "MB over data", ("million",), _OURS, rounds=1, fresh=True),
+        Row("table-memory", "MB over data", ("million", "3-million"), _OURS, rounds=1, fresh=True),
         Row("table-growth", "x time for 10x size", _GROWING, _OURS, rounds=1),
         Row("streaming", "MB", ("csv", "csv.gz", "jsonl", "parquet"), _OURS, rounds=1, fresh=True),
     )

@@ -49,8 +49,9 @@ def _megabytes(field: str) -> float:
 
 
 def fit_memory(job: Job) -> Trial:
-    """What a fit of a million rows of 30 columns takes beyond its frame, on Linux."""
-    (frame, y), model = made_up(3000 if job.rehearse else 1_000_000), _regressor(job)
+    """What a fit of millions of rows of 30 columns takes beyond its frame, on Linux."""
+    rows = {"million": 1_000_000, "3-million": 3_000_000}[job.workload]
+    (frame, y), model = made_up(rows // 300 if job.rehearse else rows), _regressor(job)
     Path("/proc/self/clear_refs").write_text("5", "utf-8")  # starts the peak anew
     before = _megabytes("VmRSS")
     seconds = timed(model.fit, frame, y)
