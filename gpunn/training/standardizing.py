@@ -22,7 +22,11 @@ from gpunn.program.state import State
 # Data is badly scaled if its root mean square is beyond the first three limits, or if one column's is over
 # _FAR_APART times another's standard deviation. That ratio is just beyond what 8-bit pixels can reach.
 _LARGE_FEATURE, _LARGE_TARGET, _SMALL, _FAR_APART = 100.0, 1000.0, 1e-3, 256
-_OFF_CENTRE = 20  # so is a feature whose mean is over this, both in its own units and in standard deviations
+# So is a feature whose mean is over 20, both in its own units and in standard deviations. A bias must climb
+# to a target's mean in small steps, so there 20 standard deviations suffice, or 5 if the mean is over 20.
+_OFF_CENTRE, _OFF_CENTRE_TARGET = 20, 5
+# Targets with a smaller standard deviation drown in the initial outputs, and `tol` stops their fit early.
+_NARROW_TARGET = 0.05
 _SAMPLED_VALUES = 1 << 17
 # Once this many rows differ from a column's usual value, its spread is known and it counts as learned.
 _ENOUGH = 10
@@ -131,8 +135,13 @@ class Seen(NamedTuple):
             is_small = (0 < largest < _SMALL or is_far_apart) and not (sparse and part.start is None)
             if largest > large or is_small:
                 return True
-        is_off_centre = (np.abs(self.mean) > _OFF_CENTRE * spreads.clip(1)) & (self.varied >= _ENOUGH)
-        return bool(is_off_centre[:features].any()) and not sparse
+        is_known, of_y = self.varied >= _ENOUGH, slice(features, None)
+        if is_known[of_y].any() and (spreads[of_y] < _NARROW_TARGET).all():
+            return True
+        limits = np.full(len(spreads), np.inf) if sparse else _OFF_CENTRE * spreads.clip(1)
+        sd = spreads[of_y]
+        limits[of_y] = np.minimum(_OFF_CENTRE * sd, np.maximum(_OFF_CENTRE, _OFF_CENTRE_TARGET * sd))
+        return bool((is_known & (np.abs(self.mean) > limits)).any())
 
 
 def _values(rows: Rows, head: Head) -> Array:

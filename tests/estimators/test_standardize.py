@@ -97,6 +97,11 @@ PIXELS[:, 0] = (np.arange(80) % 4 == 0) / 255
         (50 + X / 2, Y, True),
         (X, PRICES, True),
         (X, 1e-5 * Y, True),
+        (X, 0.01 * Y, True),
+        (X, 37 + Y / 2, True),
+        (X, 10 + 3 * Y, False),
+        (X, 150 + 200 * Y, False),
+        (X, 0.2 * Y, False),
         (X, SIGNAL * [100, 1, 0.01], True),
         (1e-5 * X, Y, True),
         (X * [30, 1, 1, 0.001], Y, True),
@@ -106,6 +111,14 @@ PIXELS[:, 0] = (np.arange(80) % 4 == 0) / 255
 def test_auto_standardises_only_badly_scaled_data(inputs, y, is_bad):
     expected = regressor(standardize=is_bad).fit(inputs, y)
     assert_close(regressor().fit(inputs, y).predict(inputs), expected.predict(inputs), 0)
+
+
+@pytest.mark.parametrize(("mean", "sd"), [(0, 0.01), (0.5, 0.02), (5, 0.1), (37, 0.5), (170, 10), (120, 15)])
+def test_the_defaults_learn_a_target_that_varies_little(mean, sd):
+    inputs = np.random.default_rng(0).normal(size=(1000, 4))
+    y = mean + sd * inputs[:, 0]
+    model = gpunn.MLPRegressor(random_state=0).fit(inputs[:500], y[:500])
+    assert model.score(inputs[500:], y[500:]) > 0.95
 
 
 def test_auto_keeps_hubers_threshold_in_the_targets_units():
