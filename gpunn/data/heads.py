@@ -25,7 +25,7 @@ from gpunn.program.formulas.own_losses import Loss, RowLoss
 from gpunn.program.parameters import Array
 
 _TINY = 1e-12
-_FEW_ROWS = 10
+_FEW_ROWS = 10  # too few to show a loss's usual slope
 _ROUNDED_SUM = 0.02  # how far a row of rounded probabilities may be from adding up to 1
 
 

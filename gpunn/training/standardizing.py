@@ -277,7 +277,8 @@ def _revised_for_rows(
         return [scaling if one is means else head.for_outputs(one) for one in revised]
     mean = np.where(seen.rows, seen.mean, np.nan)[of_y]
     sample = np.vstack([values, mean, mean + np.sqrt(seen.variance[of_y])])  # two rows stand for the earlier
-    # Weighted as the earlier rows are, so that one surprising row does not pull the scaling to itself.
+    # Together those two weigh as much as the earlier rows, so one surprising row cannot pull the scaling to
+    # itself. Most of the weight is on the mean, to keep the shift near it.
     earlier = before.rows[of_y].max()
     counts = np.append(np.ones(len(values)), [1 + 0.8 * earlier, 1 + 0.2 * earlier])
     wanted = head.scaling(Rows(Dataset(sample, sample), counts), otherwise=scaling)
