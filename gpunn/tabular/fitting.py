@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,6 +13,7 @@ from gpunn.columns.columns import read_columns
 from gpunn.columns.subsets import input_chunks
 from gpunn.columns.table import Table
 from gpunn.data.heads import Head
+from gpunn.data.summary import column_moments
 from gpunn.program.parameters import Array
 from gpunn.tabular.backtest import backtest, find_time, with_recency
 from gpunn.tabular.learning import Learner, Options, TableRows, TrainingTable
@@ -19,6 +22,8 @@ from gpunn.tabular.situations import measure_widening
 from gpunn.tabular.targets import Clipped, clip_outliers
 from gpunn.tabular.trends import fit_trends
 from gpunn.training.ensemble import Ensemble
+
+_FEWEST_TO_ADD_UP = 20_000  # rows; their mean prediction is then known to under 1% of the predictions' spread
 
 
 class TableFit:
@@ -60,13 +65,27 @@ class TableFit:
             choices = choices if choices.trend in trends else choices._replace(trend="linear")
             model = replace(model, trend=trends[choices.trend], time=choices)
         if model.balance and table.head.estimates_mean:
-            chunks = input_chunks(model.encoder, table.columns, np.arange(len(table)))
-            outputs = np.concatenate([model.ensemble.map(Ensemble.outputs, one, "cpu") for one in chunks])
             balance = model.balance.adding_up(
-                outputs, self._to_add_up, table.data.weights, by_factor=not table.head.can_centre
+                *self._totals_to_match(model), by_factor=not table.head.can_centre
             )
             model = replace(model, balance=balance)
         return replace(model, clipped=self._clipped)
+
+    def _totals_to_match(self, model: TableModel) -> tuple[Array, Array, Array]:
+        """The outputs, targets and weights of all the rows, or of a random sample if time is short."""
+        table, targets, weights = self._table, self._to_add_up, self._table.data.weights
+        end = (time.perf_counter() + self._options.deadline) / 2  # the intervals need the other half
+        rows = np.random.default_rng(0).permutation(len(table)) if end < math.inf else np.arange(len(table))
+        outputs, done = np.empty(targets.shape), 0
+        for inputs in input_chunks(model.encoder, table.columns, rows):
+            outputs[rows[done : done + len(inputs)]] = model.ensemble.map(Ensemble.outputs, inputs, "cpu")
+            done += len(inputs)
+            if _FEWEST_TO_ADD_UP <= done < len(rows) and time.perf_counter() > end:
+                # The sample may lack the few huge targets, so it is held to the mean of all the rows.
+                sample, mean = rows[:done], column_moments(targets, weights).mean
+                wanted = np.where(np.isnan(targets[sample]), np.nan, mean)
+                return outputs[sample], wanted, None if weights is None else weights[sample]
+        return outputs, targets, weights
 
     def _judged(self, model: TableModel) -> TableModel:
         # The latest rows may lack a class that the score needs.

@@ -235,7 +235,7 @@ class Learner:
         )
 
     def _finish(self, adjust: Callable[[TableModel], TableModel]) -> TableModel:
-        """This looks at too few rows to pay for compiling a GPU's kernels, so the CPU does it."""
+        """It runs on the CPU: apart from `adjust`, it looks at too few rows to pay for a GPU's kernels."""
         if len(self._data.rows) < holdout.FEWEST_ROWS and len(self._held_out) < holdout.FEWEST_TO_CHOOSE:
             self._shrink_by_cross_validation()
         teams = self._teams()

@@ -11,7 +11,8 @@ from sklearn.linear_model import TweedieRegressor
 
 import gpunn
 from gpunn import MLPRegressor, Network, TabularRegressor
-from gpunn.tabular import recipe
+from gpunn.columns import subsets
+from gpunn.tabular import fitting, recipe
 from tests.support import assert_close
 
 QUICK = {"effort": "fast", "random_state": 0, "device": "cpu"}
@@ -84,6 +85,20 @@ def test_the_score_suits_the_loss_and_the_total_adds_up(loss, y, name, metric, o
     assert_close([model.validation_score_, model.score(*val)], [right, right], 1e-4)
     total = model.predict(X[:600]) @ EXPOSURE[:600] / (y[:600] @ EXPOSURE[:600])
     assert (abs(total - 1) < 1e-5) == (loss not in ("absolute_error", "quantile"))
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "tweedie"])
+def test_with_no_time_left_a_sample_of_the_rows_sets_the_total(loss, monkeypatch):
+    rng, predicted, chunks = np.random.default_rng(0), [], fitting.input_chunks
+    table, exposure = rng.normal(size=(40_000, 2)), rng.uniform(0.1, 1, 40_000)
+    y = np.exp(table[:, 0] / 2) * rng.gamma(0.3, size=len(table))
+    monkeypatch.setattr(subsets, "_CHUNK_INPUTS", 1 << 16)
+    monkeypatch.setattr(
+        fitting, "input_chunks", lambda *a: (predicted.append(len(c)) or c for c in chunks(*a))
+    )
+    model = TabularRegressor(1, **QUICK, loss=loss, max_time=1e-9).fit(table, y, exposure)
+    assert 20_000 <= sum(predicted) < len(table)
+    assert abs(model.predict(table) @ exposure / (y @ exposure) - 1) < 0.01
 
 
 def test_a_huge_claim_is_clipped_but_still_paid_for():
