@@ -26,6 +26,7 @@ class Examples(NamedTuple):
     weights: Array
     time: str | None  # as the estimator takes it
     categorical: list[str]  # among the columns of X
+    signs: dict[str, int]  # for `monotonic_cst`
 
 
 @contextlib.contextmanager
@@ -39,6 +40,10 @@ def read_examples(options: argparse.Namespace) -> Iterator[Examples]:
         time_place = None if is_word else table.find(options.time, "--time names")
         left_out = {place, group_place, weight_place, *table.find_all(options.drop, "--drop names")}
         categorical = table.find_all(options.categorical, "--categorical names")
+        directions = {
+            flag: [table.names[one] for one in table.find_all(names, f"{flag} names")]
+            for flag, names in (("--increasing", options.increasing), ("--decreasing", options.decreasing))
+        }
         if time_place is not None and time_place in left_out - {group_place}:
             raise ValueError(f"--time {options.time!r} is the target, the weight or dropped. Name an input.")
         rows = table.whole()
@@ -56,7 +61,18 @@ def read_examples(options: argparse.Namespace) -> Iterator[Examples]:
         X = rows.select(_input_places(table, rows, left_out, time_place))
         time = {"auto": "auto", "none": None}[options.time] if time_place is None else table.names[time_place]
         names = [table.names[one] for one in categorical if table.names[one] in X.column_names]
-        yield Examples(X, target, groups, weights, time, names)
+        yield Examples(X, target, groups, weights, time, names, _signs(directions, X.column_names))
+
+
+def _signs(directions: dict[str, list[str]], inputs: list[str]) -> dict[str, int]:
+    signs: dict[str, int] = {}
+    for flag, sign in (("--increasing", 1), ("--decreasing", -1)):
+        for column in directions[flag]:
+            if column not in inputs:
+                raise ValueError(f"{flag} names {column!r}, which is not among the inputs: {listed(inputs)}.")
+            if signs.setdefault(column, sign) != sign:
+                raise ValueError(f"Both --increasing and --decreasing name {column!r}. Choose one.")
+    return signs
 
 
 def _data_rows(rows: pa.Table) -> pa.Table:

@@ -13,7 +13,7 @@ import numpy as np
 import gpunn
 from gpunn import checks
 from gpunn.command import arguments
-from gpunn.command.messages import counted, listed
+from gpunn.command.messages import counted
 from gpunn.storage.files import obstacle_to_replacing
 from gpunn.storage.writing import descriptor_of
 
@@ -78,7 +78,7 @@ def _check(options: argparse.Namespace) -> None:
 def _fit(options: argparse.Namespace) -> None:
     from gpunn.command.examples import read_examples
 
-    with read_examples(options) as (X, target, groups, weights, time_column, categorical):
+    with read_examples(options) as (X, target, groups, weights, time_column, categorical, signs):
         overrides = "" if options.task or options.loss else " (--task overrides)"
         print(f"Task: {target.task} of {target.name!r}, {target.reason}{overrides}.")
         print(f"Training on {counted(len(X), 'row')} of {counted(X.num_columns, 'column')}.", flush=True)
@@ -90,27 +90,12 @@ def _fit(options: argparse.Namespace) -> None:
         model.set_params(
             time=time_column, **{name: value for name, value in own.items() if value is not None}
         )
-        model.set_params(categorical_features=categorical or None)
-        model.set_params(monotonic_cst=_constraints(options, X.column_names))
+        model.set_params(categorical_features=categorical or None, monotonic_cst=signs or None)
         started = time.perf_counter()
         model.fit(X, target.values, sample_weight=weights, groups=groups)
     model.save(options.output)
     print(f"Wrote {options.output} after {time.perf_counter() - started:.1f} s.")
     print(f"\n{model.summary()}\n\n{_most_important(model)}")
-
-
-def _constraints(options: argparse.Namespace, names: list[str]) -> dict[str, int] | None:
-    signs: dict[str, int] = {}
-    for flag, columns, sign in (
-        ("--increasing", options.increasing, 1),
-        ("--decreasing", options.decreasing, -1),
-    ):
-        for column in columns:
-            if column not in names:
-                raise ValueError(f"{flag} names {column!r}, which is not among the inputs: {listed(names)}.")
-            if signs.setdefault(column, sign) != sign:
-                raise ValueError(f"Both --increasing and --decreasing name {column!r}. Choose one.")
-    return signs or None
 
 
 def _most_important(model: Any) -> str:

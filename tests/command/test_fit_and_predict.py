@@ -376,4 +376,6 @@ def test_a_column_can_be_held_to_one_direction(command):
     assert command(*fit, "--increasing", "x")[0] == 0
     predictions = gpunn.load("model").predict({"x": np.arange(60), "z": np.ones(60)})
     assert np.diff(predictions).min() > -1e-9 and np.ptp(predictions) > 10
+    assert command(*fit, "--increasing", "X,Z")[0] == 0
+    assert gpunn.load("model").monotonic_cst == {"x": 1, "z": 1}
     assert "--decreasing names 'y'" in command(*fit, "--decreasing", "y")[2]
