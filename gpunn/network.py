@@ -273,8 +273,9 @@ class Network(WeightHolder):
         ensemble, X = self._ready(X)
         if return_std:
             check_has_spread(ensemble.head)
-            return tuple(ensemble.map(Ensemble.with_spread, X, self.device).swapaxes(0, 1))
-        return ensemble.map(Ensemble.outputs, X, self.device, self._predicting_engine())
+        result = Ensemble.with_spread if return_std else Ensemble.outputs
+        rows = ensemble.map(result, X, self.device, self._predicting_engine())
+        return tuple(rows.swapaxes(0, 1)) if return_std else rows
 
     def forward(self, X: Any) -> inspection.Forward:
         """Every layer's `u` and `h`, without dropout."""

@@ -327,6 +327,12 @@ class BaseMLP(MLPEstimator):
             self._network()
         return {name: value for name, value in super().__getstate__().items() if name != "_stream"}
 
+    def __copy__(self) -> Self:
+        """With its own `Network`, or assigning to the copy's weights would change the original's."""
+        model = type(self).__new__(type(self))
+        model.__setstate__(self.__getstate__() | {"_net": copy.copy(self._net)})
+        return model
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if self._net:

@@ -1,5 +1,6 @@
 """What a fitted MLP gives besides `predict`, and how it predicts one row, in bulk and in threads."""
 
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import gpunn
+from gpunn.engines.numba import rules
 from gpunn.engines.numba.engine import CompiledPass
 from tests.estimators.small import (
     LABELS,
@@ -118,3 +120,21 @@ def test_an_ensemble_follows_an_edit_to_one_member():
     before = model.predict(X[:1])
     model.estimators_[2].intercepts_[-1] += 8
     assert_close(model.predict(X[:1]), before + 2)
+
+
+def test_a_shallow_copys_weights_are_its_own():
+    rows = np.random.default_rng(0).normal(size=(40, 3))
+    model = gpunn.MLPRegressor(hidden_layer_sizes=(4,), random_state=0).partial_fit(rows, rows[:, 0])
+    before, edited, trained = model.predict(rows), copy.copy(model), copy.copy(model)
+    edited.coefs_ = [0 * weights for weights in model.coefs_]
+    trained.partial_fit(rows, rows[:, 0])
+    assert np.ptp(edited.predict(rows)) == 0 and (trained.predict(rows) != before).any()
+    assert (model.predict(rows) == before).all() and len(model.loss_curve_) == 1
+
+
+def test_a_networks_engine_is_obeyed_with_return_std(monkeypatch):
+    asked = []
+    monkeypatch.setattr(rules, "predicts", lambda X, engine, weights: asked.append(engine))
+    net = gpunn.Network([2, 2], loss="gaussian", engine="eager", device="cpu")
+    net.predict(np.ones((5, 2)), return_std=True)
+    assert asked == ["eager"]
