@@ -15,7 +15,8 @@ from gpunn.columns.encoding import Encoder
 from gpunn.columns.errors import report
 from gpunn.columns.fitted import PARTS, CategoryColumn, Column, NumberColumn, TextColumn
 from gpunn.columns.inputs import InputLayout
-from gpunn.columns.target_encoding import Targets as Targets
+from gpunn.columns.subsets import at_most
+from gpunn.columns.target_encoding import Targets
 from gpunn.errors import warn
 from gpunn.program.parameters import Array
 
@@ -70,7 +71,7 @@ def fit_encoder(
     """
     generator = np.random.default_rng(seed)
     limits = _limits(columns, targets.values.shape[1], bins, max_values // columns.rows)
-    sampled = _sample(np.arange(columns.rows), generator)
+    sampled = at_most(np.arange(columns.rows), _SAMPLED_ROWS, generator)
     taught = _taught_rows(targets, generator)
     n_texts = sum(isinstance(column, Texts) for column in columns.used.values())
     seconds_a_text = _TEXT_SHARE * (deadline - time.perf_counter()) / max(1, n_texts)
@@ -120,18 +121,13 @@ def _limits(columns: Columns, outputs: int, bins: int, most_inputs: int) -> _Lim
     return limits
 
 
-def _sample(rows: Array, generator: np.random.Generator, most: int = 0) -> Array:
-    most = most or _SAMPLED_ROWS
-    return rows if len(rows) <= most else np.sort(generator.choice(rows, most, replace=False))
-
-
 def _taught_rows(targets: Targets, generator: np.random.Generator) -> Array:
     """The rows whose targets may be learned from. They are shuffled, so the first ones are a sample too."""
     rows = np.arange(len(targets.values))
     rows = rows if targets.teaches is None else rows[targets.teaches]
     if targets.values.shape[1]:
         rows = rows[~np.isnan(targets.values[rows]).all(axis=1)]
-    return generator.permutation(_sample(rows, generator))
+    return generator.permutation(at_most(rows, _SAMPLED_ROWS, generator))
 
 
 def _fit_numbers(
@@ -209,7 +205,7 @@ def _fit_text(
         return [column.distinct[code] for code in codes[rows]]
 
     most_rows, longest = text.affordable(texts(sampled[:: len(sampled) // 200 + 1]), len(codes), seconds)
-    sampled = _sample(sampled, np.random.default_rng(seed), most_rows)
+    sampled = at_most(sampled, most_rows, np.random.default_rng(seed))
     terms, tf_idf = text.Terms.fit(texts(sampled), longest)
     if len(terms.buckets) < 2:
         return None

@@ -69,3 +69,7 @@ def input_chunks(encoder: Encoder, columns: Columns, rows: Array) -> Iterator[Ar
 
 def inputs_for(encoder: Encoder, columns: Columns, rows: Array) -> Array:
     return np.concatenate(list(input_chunks(encoder, columns, rows)))
+
+
+def at_most(rows: Array, most: int, generator: np.random.Generator | np.random.RandomState) -> Array:
+    return rows if len(rows) <= most else np.sort(generator.choice(rows, most, replace=False))

@@ -116,9 +116,7 @@ class Table:
                 )
             return set(np.flatnonzero(given).tolist())
         names = self.names or []
-        # Where columns are named by numbers, a number that is no name must not be taken for a position.
-        known: dict[Any, int] = {} if int in map(type, names) else {i: i for i in range(self.width)}
-        known |= dict(zip(names, range(self.width)))
+        known = positions_by_key(names, self.width)
         if unknown := [one for one in given if one not in known]:
             choices = f"any of {names[:20]}" if names else f"positions from 0 to {self.width - 1}"
             raise ValueError(f"{parameter} has {unknown[:20]}, which X has no column for. Give {choices}.")
@@ -244,3 +242,10 @@ def _as_array(X: Any) -> Any:
     if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind != "c":
         return X
     return check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+
+
+def positions_by_key(names: list[Any], width: int) -> dict[Any, int]:
+    """Each column's position, under its name and under the position itself."""
+    # Where columns are named by numbers, a number that is no name must not be taken for a position.
+    known: dict[Any, int] = {} if int in map(type, names) else {i: i for i in range(width)}
+    return known | dict(zip(names, range(width)))

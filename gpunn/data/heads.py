@@ -16,7 +16,7 @@ from gpunn.data import loss_scaling
 from gpunn.data.arrays import is_sparse, namespace, to_device_of, to_host
 from gpunn.data.reading import as_numbers, check_finite, check_length
 from gpunn.data.rows import Rows
-from gpunn.data.summary import Moments, column_moments
+from gpunn.data.summary import Moments, column_moments, or_identity
 from gpunn.program.architecture import Architecture, target_columns
 from gpunn.program.formulas.activations import Activation
 from gpunn.program.formulas.losses import Objective, objective_of
@@ -179,7 +179,7 @@ class Head:
             found = loss_scaling.for_row_loss(self.loss, *_sample(rows))
             if count := rows.total(int(found is not None)):
                 return rows.total(np.zeros((2, self.outputs)) if found is None else found) / count
-            return np.repeat([[0.0], [1.0]], self.outputs, axis=1) if otherwise is None else otherwise
+            return or_identity(otherwise, self.outputs)
         if isinstance(self.loss, Loss):
             return rows.total(loss_scaling.for_loss(self._terms, *_sample(rows))) / rows.total(1)
         return self.scaling_for(rows.moments(rows.data.targets))

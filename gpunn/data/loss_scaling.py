@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gpunn.data.summary import or_identity
 from gpunn.program.formulas.own_losses import Loss
 from gpunn.program.parameters import Array
 
@@ -27,7 +28,7 @@ def for_loss(terms: ElementTerms, targets: Array, weights: Array) -> Array:
 
     The shift is the best constant u. The scale is how far that moves for the above-average targets.
     """
-    scaling = np.repeat([[0.0], [1.0]], targets.shape[1], axis=1)
+    scaling = or_identity(None, targets.shape[1])
     for number, t in enumerate(targets.T):
         if len(known := t[~np.isnan(t)]):
             shift, high = best_constant(terms, t, weights), known[known > known.mean()]
@@ -108,7 +109,7 @@ def for_row_loss(loss: Loss, targets: Array, weights: Array) -> Array:
 
 def _for_one_row(terms: Terms, outputs: int, targets: Array) -> Array:
     """One row shows no spread. But an output whose δ vanishes at a target's value stands for that target."""
-    scaling = np.repeat([[0.0], [1.0]], outputs, axis=1)
+    scaling = or_identity(None, outputs)
     for output in np.flatnonzero(terms(scaling[0])[1][0]):
         for target in targets:
             if terms(target * (np.arange(outputs) == output))[1][0, output] == 0:

@@ -127,3 +127,8 @@ def _sparse_sums(values: Any, weights: Array, index: Array, centre: Array) -> Ar
     full = np.bincount(values.indices, stored > 0, len(centre)) == np.count_nonzero(weights)
     zeros = np.where(full, 0, weights.sum() - sums[0])
     return sums + zeros * np.array([np.ones_like(centre), -centre, centre**2])
+
+
+def or_identity(scaling: Array, columns: int) -> Array:
+    """The scaling, (2, columns), with None written out as shifts of 0 and factors of 1."""
+    return np.repeat([[0.0], [1.0]], columns, axis=1) if scaling is None else scaling

@@ -17,7 +17,8 @@ def training_flops(parameters: float, rows: int) -> int:
 
 
 def step_flops(task: Task) -> int:
-    return training_flops(task.stack.architecture.weights_a_row, task.batch * task.stack.passes)
+    network = task.stack.architecture
+    return training_flops(network.weights_a_row, task.batch * network.passes(task.stack.gradient_weight))
 
 
 class Runner(Protocol):
@@ -29,7 +30,7 @@ class Runner(Protocol):
     flat_gradient: Array  # (M, P)
 
     def bind(self, step: Any) -> None:
-        """Record a function of layers/steps.py in this device's style, and allocate its buffers."""
+        """Record a function of program/steps.py in this device's style, and allocate its buffers."""
 
     def array(self, value: Any) -> Array:
         """A value of the program as a view (M, units, batch or more), to be read or written."""

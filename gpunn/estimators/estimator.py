@@ -37,7 +37,7 @@ Result = Callable[[Ensemble, Array, Any], Array]  # a method of `Ensemble`, such
 _KEPT_ATTRIBUTES = ("n_features_in_", "feature_names_in_", "classes_", "_sparse_labels", "_has_new_head")
 
 
-_FORMULAS: dict[str, Any] = {"Activation": Activation, "Loss": Loss}
+_OWN_CLASSES: dict[str, Any] = {"Loss": Loss, "Activation": Activation, "HashGrid": HashGrid}
 
 
 def encode_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -49,10 +49,8 @@ def decode_parameters(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def encode_parameter(value: Any) -> Any:
-    if isinstance(value, Activation | Loss):
-        return {"Loss" if isinstance(value, Loss) else "Activation": value._encode()}
-    if isinstance(value, HashGrid):
-        return {"HashGrid": value._encode()}
+    if kind := next((kind for kind, cls in _OWN_CLASSES.items() if isinstance(value, cls)), None):
+        return {kind: value._encode()}
     if type(value) in (list, tuple):
         return type(value)(map(encode_parameter, value))
     if isinstance(value, np.random.RandomState | np.random.Generator):
@@ -68,10 +66,8 @@ def decode_parameter(value: Any) -> Any:
         return type(value)(map(decode_parameter, value))
     if not isinstance(value, dict):
         return value
-    if kind := next((kind for kind in _FORMULAS if kind in value), None):
-        return _FORMULAS[kind]._decode(value[kind])
-    if "HashGrid" in value:
-        return HashGrid._decode(value["HashGrid"])
+    if kind := next((kind for kind in _OWN_CLASSES if kind in value), None):
+        return _OWN_CLASSES[kind]._decode(value[kind])
     return value["mapping"] if "mapping" in value else randomness.restored(value["RandomState"])
 
 

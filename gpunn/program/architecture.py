@@ -160,9 +160,16 @@ class Architecture:
         """The columns of a prediction."""
         return link.width(self.sizes[-1]) if (link := self.objective.link) else self.sizes[-1]
 
+    def passes(self, gradient_weight: float) -> int:
+        """How many times a step goes forwards and backwards."""
+        return 1 + bool(gradient_weight) * min(self.sizes[0], self.predicted)
+
     @property
     def repeats_of_targets(self) -> int:
-        """How many outputs share each target."""
+        """How many outputs share each target.
+
+        A checkpoint's digest of the data counts a target once for each, as in every earlier format.
+        """
         return self.sizes[-1] if isinstance(self.loss_parameter, tuple) else 1
 
     @property

@@ -71,10 +71,5 @@ class Stack:
         values = self.architecture.loss_parameter if name == "loss_parameter" else np.arange(units)
         return np.full((self.models, units), values, np.float64)
 
-    @property
-    def passes(self) -> int:
-        """How many times a step goes forwards and backwards."""
-        return 1 + bool(self.gradient_weight) * min(self.architecture.sizes[0], self.architecture.predicted)
-
     def drops(self, layer: int) -> bool:
         return self.dropout is not None and bool(self.dropout[:, layer - 1].any())

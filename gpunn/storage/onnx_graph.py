@@ -70,11 +70,6 @@ class Graph:
         """Converts x to `dtype`, by default the graph's own."""
         return self("Cast", x, to=onnx_type(self.dtype if dtype is None else dtype))
 
-    def mean(self, x: str, axis: int, keepdims: bool = False) -> str:
-        if self.opset < 18:
-            return self("ReduceMean", x, axes=[axis], keepdims=int(keepdims))
-        return self("ReduceMean", x, np.array([axis], np.int64), keepdims=int(keepdims))
-
     def sum(self, x: str, axis: int, keepdims: bool = False) -> str:
         if self.opset < 13:
             return self("ReduceSum", x, axes=[axis], keepdims=int(keepdims))

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpunn.columns.columns import Columns, Numbers
+from gpunn.columns.subsets import at_most
+from gpunn.columns.table import positions_by_key
 from gpunn.program.parameters import Array
 from gpunn.tabular import holdout
 from gpunn.tabular.learning import Options, TrainingTable
 from gpunn.tabular.model import HeldOutScore, TableModel, TimeChoices
 from gpunn.tabular.trends import fit_trends, is_plausible
-from gpunn.tabular.trials import TrialFit, at_most, can_train_on
+from gpunn.tabular.trials import TrialFit, can_train_on
 
 _FEWEST_ROWS = 50
 _FEWEST_DATES, _SORTED_SHARE = 5, 0.95  # for "auto": of the steps between different dates that go one way
@@ -45,8 +47,7 @@ def find_time(columns: Columns, time: Any) -> int | None:
     if time == "auto":
         return next((position for position in columns.used if _is_sorted_date(columns, position)), None)
     names = columns.names or []
-    known: dict[Any, int] = {} if int in map(type, names) else {i: i for i in range(columns.width)}
-    known |= {name: position for position, name in enumerate(names)}
+    known = positions_by_key(names, columns.width)
     if isinstance(time, bool) or time not in known:
         choices = f"one of {names[:20]}" if names else f"a position from 0 to {columns.width - 1}"
         raise ValueError(f"time={time!r} is no column of X. Give {choices}; or use time=None.")

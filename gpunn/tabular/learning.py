@@ -204,8 +204,8 @@ class Learner:
         self,
         callback: Callable[[], bool] | None,
         keep: Callable[[], bool],
-        before_judging: Callable[[TableModel], TableModel] = replace,
-        after_judging: Callable[[TableModel], TableModel] = replace,
+        before_judging: Callable[[TableModel], TableModel] = lambda model: model,
+        after_judging: Callable[[TableModel], TableModel] = lambda model: model,
         shows: bool = True,
     ) -> TableModel:
         rows_trained = len(self._data.rows) * len(self._members)

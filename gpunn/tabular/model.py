@@ -61,9 +61,13 @@ class TableModel:
     trend: Trend | None = None
     time: TimeChoices | None = None
 
+    def _level(self, inputs: Array) -> Array:
+        """The inputs as the networks see them, where a trend accounts for the time."""
+        return self.trend.level(inputs) if self.trend else inputs
+
     def run(self, result: Callable[[Ensemble, Array, Any], Array], inputs: Array, device: str) -> Array:
         """`result` is a method of `Ensemble`."""
-        rows = self.ensemble.map(result, self.trend.level(inputs) if self.trend else inputs, device)
+        rows = self.ensemble.map(result, self._level(inputs), device)
         return (
             self.adjusted(rows.reshape(len(rows), -1), inputs).reshape(rows.shape) if self.balance else rows
         )
@@ -76,7 +80,7 @@ class TableModel:
         if not self.intervals:
             return None
         outputs = self.outputs(inputs, "cpu")
-        level = self.trend.level(inputs) if self.trend else inputs
+        level = self._level(inputs)
         return (targets - outputs) / self.intervals.sizes(level, outputs, "cpu")
 
     def adjusted(self, outputs: Array, inputs: Array) -> Array:
@@ -102,7 +106,7 @@ class TableModel:
 
     def shares(self, inputs: Array, chosen: Array, device: str) -> Array:
         """Each column's share of each row's `chosen` output, in the target's units."""
-        level = self.trend.level(inputs) if self.trend else inputs
+        level = self._level(inputs)
         shares = explaining.shares(self.ensemble, self.encoder, self.mean_inputs, level, chosen, device)
         if not self.balance:
             return shares

@@ -18,7 +18,7 @@ def input_signs(constraints: object, encoder: Encoder) -> tuple[int, ...]:
         return ()
     for column in encoder.columns:
         if signs[column.position] and not isinstance(column, NumberColumn):
-            name = encoder.names[column.position] if encoder.names else column.position
+            name = encoder.name(column.position)
             raise ValueError(
                 f"monotonic_cst names {name!r}, which is read as categories or text, so it has no order. "
                 "Give it as numbers, or leave it out."

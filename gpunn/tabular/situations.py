@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpunn.columns.columns import FEW_CATEGORIES, Categories, Numbers
-from gpunn.columns.subsets import inputs_for
+from gpunn.columns.subsets import at_most, inputs_for
 from gpunn.program.parameters import Array
 from gpunn.tabular import explaining, holdout
 from gpunn.tabular.adjustment import scaled_inputs, spreads_from_centre
@@ -16,7 +16,7 @@ from gpunn.tabular.backtest import Backtest
 from gpunn.tabular.intervals import Intervals, Widening, error_growth
 from gpunn.tabular.learning import Options, TrainingTable
 from gpunn.tabular.model import TableModel
-from gpunn.tabular.trials import TrialFit, at_most, can_train_on
+from gpunn.tabular.trials import TrialFit, can_train_on
 
 _MEASURED_COVERAGE = 0.9
 _SAMPLED_ROWS, _EXPLAINED_ROWS = 500, 100

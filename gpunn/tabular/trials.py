@@ -33,7 +33,7 @@ class TrialFit:
         )
         with ignoring_warnings():  # the fit on all the rows gives them
             self.learner = Learner(table, None, quick)
-            self.model = self.learner.run(None, bool, shows=False)
+            self.model = self.learner.run(callback=None, keep=lambda: False, shows=False)
         self.tested = tested
 
     @cached_property
@@ -44,7 +44,3 @@ class TrialFit:
 
 def can_train_on(table: TrainingTable) -> bool:
     return bool(table.columns.used) and not np.isnan(table.data.targets).all(axis=0).any()
-
-
-def at_most(rows: Array, most: int, generator: np.random.RandomState) -> Array:
-    return rows if len(rows) <= most else np.sort(generator.choice(rows, most, replace=False))

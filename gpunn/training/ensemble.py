@@ -20,6 +20,7 @@ from gpunn.data.reading import check_finite
 from gpunn.engines.backend import choose_device, get_backend
 from gpunn.engines.cuda import tuning
 from gpunn.engines.device import CPU, Device
+from gpunn.engines.numba import rules as compiled_rules
 from gpunn.engines.threads import spread_chunks
 from gpunn.errors import warn
 from gpunn.program import steps
@@ -65,7 +66,7 @@ class Ensemble:
         self.predictors = [
             Predictor([state for state, _ in members], self.dtype) for members in stacks.values()
         ]
-        self._size = sum(state.architecture.weights_a_row for state in self.states)
+        self._weights_a_row = sum(state.architecture.weights_a_row for state in self.states)
         self.scaling = stacked_scalings([state.target_scaling for state in self.states], head.outputs)
         self._on_gpus: dict[int, tuple[Array, Array]] = {}
 
@@ -180,7 +181,9 @@ class Ensemble:
     # Running the networks
 
     def device_for(self, device: str, X: Any) -> Device:
-        is_small = get_backend().name == "numpy" or not tuning.is_worth_a_gpu(2 * X.shape[0] * self._size)
+        is_small = get_backend().name == "numpy" or not tuning.is_worth_a_gpu(
+            2 * X.shape[0] * self._weights_a_row
+        )
         return choose_device(device, X, is_small=is_small)
 
     def map(
@@ -236,7 +239,11 @@ class Ensemble:
         self, device: Device, X: Any, step: Step, finish: Finish, first_row: int, engine: str
     ) -> Array:
         count, result = X.shape[0], None
-        compiles = device is CPU and all(one.compiles(X, engine, self._size) for one in self.predictors)
+        compiles = (
+            device is CPU
+            and type(X) is np.ndarray
+            and compiled_rules.predicts(X, engine, self._weights_a_row)
+        )
         size = self._chunk_rows(device, X, compiles)
         not_finite: list[int] = []
 

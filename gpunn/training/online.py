@@ -65,7 +65,7 @@ class Stream:
         # Neither the user's arrays nor the model are kept alive from here.
         self._fit.given = self._fit.rows = Rows(Dataset(np.empty((0, 0)), np.empty(0), None, weight))
         self._fit.model = None
-        self.head, self.hyperparameters = Head.of(fit.state.architecture), fit.hyperparameters
+        self.head = Head.of(fit.state.architecture)
         self._fixed = _fixed_parts(fit.state)
         self._trainer: OnlineTrainer | None = None
         self._next_review = _FIRST_REVIEW

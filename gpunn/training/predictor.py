@@ -140,10 +140,6 @@ class Predictor:
         widest = max(self.architecture.sizes[0], len(self.states) * max(self.architecture.sizes[-1], 8))
         return max(1, _COMPILED_VALUES // widest // compiled_rules.PASS_ROWS) * compiled_rules.PASS_ROWS
 
-    def compiles(self, X: Any, engine: str, weights: int) -> bool:
-        """Whether the compiled engine should predict X, given that `weights` in all will be run on it."""
-        return type(X) is np.ndarray and compiled_rules.predicts(X, engine, weights)
-
     def _small_pass(self, rows: int, step: Step) -> Pass:
         """One for NumPy rows on the CPU, which `_spare` may keep."""
         stack = self._on_cpu

@@ -12,6 +12,7 @@ import numpy as np
 
 from gpunn.data.arrays import on_host, stored_bytes
 from gpunn.data.rows import Dataset, Rows, join
+from gpunn.data.summary import or_identity
 from gpunn.engines.device import Device, weight_type
 from gpunn.engines.task import Order, Task, Walk
 from gpunn.program.derivatives import goes_by_feature
@@ -28,8 +29,7 @@ from gpunn.training.standardizing import Seen, awaits_spreads
 def stacked_scalings(scalings: Sequence[Array], columns: int) -> Array:
     if all(scaling is None for scaling in scalings):
         return None
-    unscaled = np.stack([np.zeros(columns), np.ones(columns)])
-    return np.stack([unscaled if scaling is None else scaling for scaling in scalings])
+    return np.stack([or_identity(scaling, columns) for scaling in scalings])
 
 
 def _sees_own_units(state: State) -> bool:
@@ -94,8 +94,7 @@ def _with_gradient_scaling(state: State) -> Array:
     if awaits_spreads(state):  # a factor of NaN makes a derivative unknown
         by_x = np.where(Seen(*state.seen).variance[:features] > 0, by_x, np.nan)
     factors = (np.outer(by_x, by_y) if goes_by_feature(outputs, features) else np.outer(by_y, by_x)).ravel()
-    targets = _gather_scaling(state)
-    targets = np.repeat([[0.0], [1.0]], network.targets, axis=1) if targets is None else targets
+    targets = or_identity(_gather_scaling(state), network.targets)
     return np.hstack([targets, [np.zeros_like(factors), factors]])
 
 
@@ -169,7 +168,7 @@ def model_bytes(fit: ModelFit) -> int:
     """About what one model adds to a stack: parameters, moments, gradient and copies, layers, row order."""
     architecture, batch = fit.state.architecture, min(fit.hyperparameters.batch_size, len(fit.rows))
     inputs = architecture.sizes[0] * (1 + 5 * architecture.embedding)
-    batch *= 1 + bool(fit.rows.data.gradient_weight) * min(architecture.sizes[0], architecture.predicted)
+    batch *= architecture.passes(fit.rows.data.gradient_weight)
     inputs += 2 * architecture.grid.units * architecture.grid.corners if architecture.grid else 0
     values = 6 * architecture.n_parameters + batch * (inputs + 5 * sum(architecture.sizes[1:]))
     return int(values * fit.state.parameters.itemsize + 20 * len(fit.rows))

@@ -14,7 +14,7 @@ import numpy as np
 from gpunn.data.arrays import is_sparse, to_host
 from gpunn.data.heads import Head
 from gpunn.data.rows import Dataset, Rows
-from gpunn.data.summary import Moments
+from gpunn.data.summary import Moments, or_identity
 from gpunn.program.formulas.own_losses import Loss, RowLoss
 from gpunn.program.parameters import Array
 from gpunn.program.state import State
@@ -41,10 +41,6 @@ def too_coarse_for_float32(scaling: Array) -> Array:
         return np.flatnonzero(np.abs(mean) * factor * np.finfo(np.float32).eps > 1e-3)
 
 
-def _or_identity(scaling: Array, columns: int) -> Array:
-    return np.repeat([[0.0], [1.0]], columns, axis=1) if scaling is None else scaling
-
-
 def rescaled(state: State, inputs: Array, targets: Array, dtype: Any = np.float64) -> State:
     """The same function, with these scalings of the inputs and the targets. It is worked out in float64."""
     architecture, head = state.architecture, Head.of(state.architecture)
@@ -55,13 +51,13 @@ def rescaled(state: State, inputs: Array, targets: Array, dtype: Any = np.float6
     for line in flat:
         values = dict(zip(layout.parameters, layout.views(line)))
         if inputs is not state.input_scaling:
-            (shift, factor), new = _or_identity(state.input_scaling, sizes[0]), _or_identity(inputs, sizes[0])
+            (shift, factor), new = or_identity(state.input_scaling, sizes[0]), or_identity(inputs, sizes[0])
             change = factor / new[1], (new[0] - shift) * factor  # old input = change[0] · new + change[1]
             for layer in architecture.layers:
                 if (change := layer.absorb(values, *change)) is None:  # type: ignore[attr-defined]
                     break
         if targets is not state.target_scaling:
-            (shift, factor), new = (_or_identity(one, sizes[-1]) for one in (state.target_scaling, targets))
+            (shift, factor), new = (or_identity(one, sizes[-1]) for one in (state.target_scaling, targets))
             last = layout.theta(line)[-1]
             if head.can_centre:
                 last *= (new[1] / factor)[:, None]
@@ -294,7 +290,7 @@ def _revised(
     The first centres the columns that keep their weights on the earlier rows, the second changes their
     factors, and the third is the one that is wanted.
     """
-    now = _or_identity(scaling, wanted.shape[1])
+    now = or_identity(scaling, wanted.shape[1])
     ratio, moved = now[1] / wanted[1], np.abs(wanted[0] - now[0]) * wanted[1]
     is_off = (scaling is None) | (np.maximum(ratio, 1 / ratio) > _OUTDATED) | (moved > _OUTDATED)
     if not is_off.any():

@@ -69,7 +69,7 @@ def _operand(matrix: Array) -> tuple[bool, list[int]]:
 
 
 class BlasProducts:
-    """BlasProducts on whichever stream is current. A graph that holds them needs this object kept alive."""
+    """Products on whichever stream is current. A graph that holds them needs this object kept alive."""
 
     def __init__(self, precision: str) -> None:
         device = cupy.cuda.Device()

@@ -87,26 +87,26 @@ class HostFeed:
         self._gathered = steps.stop
         rows, targets = self._order[steps], self._task.data.targets
         weights = rows >= 0 if self._epoch.weights is None else self._epoch.weights[steps]
-        unweighted = None if weights.all() else weights == 0
-        self._fill_inputs(rows, unweighted)
+        weightless = None if weights.all() else weights == 0
+        self._fill_inputs(rows, weightless)
         truth, scaling = self._truth_block[: len(rows)], self._task.stack.target_scaling
         values = targets.take(rows, 0) if _can_take(targets) else targets[rows]
         values = (values[:, :, None] == self._classes).mT if targets.ndim == 1 else values
         scale_into(truth[:, :, :-2].mT, values, scaling)
         truth[:, :, -2] = weights
         np.multiply(truth[:, :, -2], self._epoch.plan[steps, :, Plan.LOSS_WEIGHT, None], out=truth[:, :, -1])
-        if unweighted is not None:
-            truth.mT[unweighted] = 0
+        if weightless is not None:
+            truth.mT[weightless] = 0
 
-    def _fill_inputs(self, rows: Array, unweighted: Array) -> None:
+    def _fill_inputs(self, rows: Array, weightless: Array) -> None:
         """Rows of weight zero are blanked: whatever they hold must not overflow into the sums."""
         X = self._task.data.X
         if self._sparse:
             for model, own in enumerate(rows[0]):
-                self._sparse.hold(model, X[own], None if unweighted is None else ~unweighted[0, model])
+                self._sparse.hold(model, X[own], None if weightless is None else ~weightless[0, model])
             return
         values = X[rows] if self._taken is None else X.take(rows, 0, self._taken[: len(rows)], "clip")
         inputs = self._input_block[: len(rows), :, :, -X.shape[1] :]  # after the 1, if there is one
         scale_into(inputs, values, self._task.stack.input_scaling)
-        if unweighted is not None:
-            inputs[unweighted] = 0
+        if weightless is not None:
+            inputs[weightless] = 0

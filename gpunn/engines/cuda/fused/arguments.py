@@ -12,6 +12,7 @@ import numpy as np
 from gpunn.engines.cuda.feed import DeviceFeed
 from gpunn.engines.cuda.fused.spec import CONSTANTS, PrintedKernel
 from gpunn.engines.cuda.fused.tiling import THREADS
+from gpunn.engines.cuda.update import settings_on_device
 from gpunn.engines.task import Task
 from gpunn.program.layers import dropout
 from gpunn.program.parameters import Array
@@ -63,13 +64,11 @@ def stack_argument(task: Task, feed: DeviceFeed, gradient: Array, totals: Array)
     constants = np.zeros((stack.models, len(CONSTANTS), stack.layout.padded(outputs)), stack.dtype)
     for number, name in enumerate(CONSTANTS[: 1 if stack.own_units is None else None]):
         constants[:, number, :outputs] = stack.constant(name)
-    with np.errstate(over="ignore"):  # a norm too large for the dtype clips nothing
-        settings = stack.settings.astype(stack.dtype, order="C")
     return Struct(
         *_data(feed.X[0], stack.input_scaling),
         *_data(feed.targets, stack.target_scaling),
         *[feed.order, feed.weights if feed.weighted else None],
         *[len(feed.order), stack.models, task.batch, stack.first_row],
-        *[feed.plan, cupy.asarray(settings), thresholds, gains, cupy.asarray(constants)],
+        *[feed.plan, settings_on_device(stack), thresholds, gains, cupy.asarray(constants)],
         *[stack.layout.size, stack.parameters, stack.moments, gradient, totals, totals.shape[2]],
     )
